@@ -1,0 +1,102 @@
+"""Replay published GPU sweeps through the real tuner: `python -m benchmarks.replay [CSV]`."""
+
+import os
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as in the Autotuner actor
+
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks.sweeps import PUBLISHED, Phase, Sweep, load
+from drafting import Plan, Step, Tuner
+
+STEPS_A_PLAN = 25
+SCENARIOS = {
+    "steady": [Phase(6000, 32)],
+    "shifting": [
+        Phase(1500, 32),
+        Phase(1000, 32, health=0.25),
+        Phase(1500, 4),
+        Phase(2000, 256),
+        Phase(1000, 256, health=0.25),
+        Phase(1000, 32),
+    ],
+}
+
+
+class AcceptanceOnly:
+    """The peer that ignores cost: it drafts one token more than is being accepted."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.lengths = [k for k in lengths if k]
+        self.accepted = float(self.lengths[0])
+
+    def plan(self) -> Plan:
+        return Plan.fixed(min(self.lengths, key=lambda k: abs(k - self.accepted - 1)))
+
+    def observe(self, steps: Sequence[Step]) -> None:
+        self.accepted += 0.5 * (fmean(fmean(step.accepted) for step in steps) - self.accepted)
+
+
+def replay(policy: Tuner | AcceptanceOnly, sweep: Sweep, phases: list[Phase], seed: int) -> float:
+    """The mean over phases of tokens a second, as a share of the phase's best K.
+
+    The policy sees noisy steps. The score uses the expected tokens and time of the K that it chose,
+    so that luck in the draws neither helps nor hurts.
+    """
+    rng = np.random.default_rng(seed)
+    scores = []
+    for phase in phases:
+        used = dict.fromkeys(sweep.lengths, 0)
+        for _ in range(phase.steps // STEPS_A_PLAN):
+            plan = policy.plan()
+            steps = [sweep.step(plan.choose(phase.batch), phase, rng) for _ in range(STEPS_A_PLAN)]
+            policy.observe(steps)
+            for step in steps:
+                used[step.k] += 1
+        tokens = sum(n * sweep.tokens(k, phase) for k, n in used.items())
+        seconds = sum(n * sweep.seconds(k, phase) for k, n in used.items())
+        scores.append(tokens / seconds / max(sweep.rate(k, phase) for k in sweep.lengths))
+    return fmean(scores)
+
+
+def best_fixed(sweep: Sweep, phases: list[Phase]) -> float:
+    """The score of the single K that does best over all phases, chosen with hindsight."""
+    best = [max(sweep.rate(k, phase) for k in sweep.lengths) for phase in phases]
+    return max(
+        fmean(sweep.rate(k, phase) / top for phase, top in zip(phases, best, strict=True))
+        for k in sweep.lengths
+    )
+
+
+def score(sweep: Sweep, phases: list[Phase], seed: int) -> dict[str, float]:
+    return {
+        "Paceline": replay(Tuner(sweep.lengths), sweep, phases, seed),
+        "best fixed K": best_fixed(sweep, phases),
+        "acceptance only": replay(AcceptanceOnly(sweep.lengths), sweep, phases, seed),
+    }
+
+
+def main() -> None:
+    sweeps = load(Path(sys.argv[1]) if len(sys.argv) > 1 else PUBLISHED)
+    table = Table("Scenario", "Policy", "Mean", "Worst", "Worst sweep")
+    table.title = f"A replay of {len(sweeps)} published sweeps: share of the best K's tok/s"
+    with ProcessPoolExecutor() as pool:
+        for name, phases in SCENARIOS.items():
+            rows = list(pool.map(score, sweeps, [phases] * len(sweeps), range(len(sweeps))))
+            for policy in rows[0]:
+                scores = [row[policy] for row in rows]
+                worst = sweeps[scores.index(min(scores))].name
+                table.add_row(name, policy, f"{fmean(scores):.3f}", f"{min(scores):.3f}", worst)
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Where things run: accelerators, placement and the embedded Ray."""

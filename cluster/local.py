@@ -1,0 +1,43 @@
+"""A private, one-node Ray that listens on loopback and contacts nobody."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+LOCAL_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address becomes 127.0.0.1
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+"""Ray reads these as it is imported, so they must be set before."""
+
+_OBJECT_STORE_BYTES = 256 << 20  # only small messages pass through it
+
+
+@contextmanager
+def local_ray(show_logs: bool) -> Iterator[Path]:
+    """Run Ray for the length of the block, and yield the folder of its logs."""
+    import ray
+    from ray._private import ray_constants
+    from ray._private.node import Node
+
+    if ray_constants.ENABLE_RAY_CLUSTER:
+        raise RuntimeError("Ray was imported before LOCAL_ENVIRONMENT was set")
+    # Even with include_dashboard=False, Ray 2.61 starts a dashboard process that asks the clouds'
+    # metadata addresses where it is. Serve does not need that process.
+    with patch.object(Node, "start_api_server"):
+        context = ray.init(
+            address="local",
+            namespace="serve",
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            log_to_driver=show_logs,
+            logging_level=logging.INFO if show_logs else logging.ERROR,
+        )
+    try:
+        yield Path(context["session_dir"], "logs")
+    finally:
+        ray.shutdown()

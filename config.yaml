@@ -1,0 +1,20 @@
+# A plain Ray Serve config: `paceline run config.yaml` or `serve run config.yaml`.
+http_options: {host: 127.0.0.1, port: 8000}
+
+applications:
+  - name: chat
+    import_path: serve.app:build
+    args:
+      target:
+        model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+        accelerator: cpu              # or MI355X, MI300X
+        tensor_parallel_size: 1
+        replicas: 1
+        engine_args:                  # any `vllm serve` option
+          max_model_len: 4096
+      drafter:                        # leave it out for no speculation
+        method: draft_model           # or mtp, eagle3, dflash, dspark, ngram
+        model: HuggingFaceTB/SmolLM2-135M-Instruct
+        num_speculative_tokens: 7     # the largest K
+      autotune:
+        enabled: true

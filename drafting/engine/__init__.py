@@ -1,0 +1,1 @@
+"""All that touches vLLM. Importing this package alone loads neither vLLM nor torch."""

@@ -1,0 +1,19 @@
+"""Jobs that need vLLM loaded, for processes that must not load it. See `process.py`."""
+
+import json
+import sys
+from dataclasses import asdict
+
+import uvloop
+from vllm.entrypoints.launchers.api_server.entry import run_server
+from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
+
+from drafting.engine.arguments import Arguments
+
+if __name__ == "__main__":
+    job, options = sys.argv[1], json.loads(sys.argv[2])
+    if job == "check":
+        print("\n" + json.dumps([asdict(fault) for fault in Arguments().faults(options)]))
+    else:
+        cli_env_setup()
+        uvloop.run(run_server(Arguments().parse(options)))

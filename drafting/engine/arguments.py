@@ -1,0 +1,126 @@
+"""Options through vLLM's own argument parser, with errors that name the key."""
+
+import argparse
+import dataclasses
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, NoReturn
+
+import vllm.config
+from pydantic import TypeAdapter, ValidationError
+from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from drafting.engine.options import merge_dotted
+from drafting.faults import Fault, PacelineError, suggest
+
+_ENGINE_ARGS = "target.engine_args"
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+class Arguments:
+    def __init__(self) -> None:
+        self._parser = make_arg_parser(_Parser())
+        self._flags: dict[str, argparse.Action] = self._parser._option_string_actions
+
+    def command_line(self, options: Mapping[str, Any]) -> list[str]:
+        return [word for pair in merge_dotted(options).items() for word in self._words(*pair)]
+
+    def _words(self, key: str, value: Any) -> list[str]:
+        flag = "--" + key.replace("_", "-")
+        action = self._flags.get(flag)
+        if action is None:
+            names = (name[2:].replace("-", "_") for name in self._flags if name.startswith("--"))
+            raise ValueError(f"`vllm serve` has no such option; {suggest(key, names)}")
+        if action.nargs == 0:
+            if not isinstance(value, bool):
+                raise ValueError(f"is {value!r}; use true or false")
+            negated = "--no-" + flag[2:]
+            return [flag] if value else [negated] * (negated in self._flags)
+        if isinstance(value, list) and action.nargs in ("+", "*"):
+            return [flag, *map(_text, value)] if value else []
+        if isinstance(value, list) and isinstance(action, argparse._AppendAction):
+            return [f"{flag}={_text(item)}" for item in value]
+        if isinstance(value, str) and action.choices and value not in action.choices:
+            choices = [str(choice) for choice in action.choices]
+            if value.lower() not in choices and value not in choices:
+                raise ValueError(f"is {value!r}; {suggest(value, choices)}")
+            value = value if value in choices else value.lower()
+        return [f"{flag}={_text(value)}"]
+
+    def parse(self, options: Mapping[str, Any]) -> argparse.Namespace:
+        try:
+            args: argparse.Namespace = self._parser.parse_args(self.command_line(options))
+            validate_parsed_serve_args(args)
+        except (ValueError, TypeError) as error:
+            found = "\n".join(map(str, self.faults(options)))
+            raise PacelineError(found or _brief(error)) from None
+        return args
+
+    def faults(self, options: Mapping[str, Any]) -> list[Fault]:
+        """Everything that vLLM would refuse before it loads a model."""
+        try:
+            options = merge_dotted(options)
+        except (ValueError, TypeError, AttributeError):
+            return [Fault(_ENGINE_ARGS, "a dotted key reaches into a value that is no mapping")]
+        found = _speculative_faults(options.get("speculative_config", {}))
+        words = []
+        for key, value in options.items():
+            try:
+                own = self._words(key, value)
+                _check_range(key, getattr(self._parser.parse_args(own), key, None))
+                words += own
+            except (ValueError, TypeError) as error:
+                found.append(Fault(f"{_ENGINE_ARGS}.{key}", _brief(error)))
+        try:
+            validate_parsed_serve_args(self._parser.parse_args(words))
+        except (ValueError, TypeError) as error:
+            found.append(Fault(_ENGINE_ARGS, _brief(error)))
+        return found
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _brief(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        return "; ".join(f"is {e['input']!r}; {e['msg']}" for e in error.errors()[:1])
+    text = re.sub(r"^argument \S+: |\s*For further information.*|\s*\[type=.*", "", str(error))
+    return " ".join(text.removeprefix("Error: ").split())
+
+
+def _validate_field(config: Any, key: str, value: Any) -> None:
+    field = config.__pydantic_fields__[key]
+    annotation: Any = Annotated[field.annotation, None, *field.metadata]
+    TypeAdapter(annotation, config={"arbitrary_types_allowed": True}).validate_python(value)
+
+
+def _check_range(key: str, value: Any) -> None:
+    """The parser converts numbers, but leaves their bounds to configs that need the model."""
+    if type(value) not in (int, float):
+        return
+    for name in ("ModelConfig", "CacheConfig", "SchedulerConfig", "ParallelConfig"):
+        config = getattr(vllm.config, name)
+        if key in config.__pydantic_fields__:
+            _validate_field(config, key, value)
+
+
+def _speculative_faults(options: Mapping[str, Any]) -> list[Fault]:
+    config, found = vllm.config.SpeculativeConfig, []
+    names = [field.name for field in dataclasses.fields(config)]
+    for key, value in options.items():
+        path = f"drafter.speculative_args.{key}"
+        if key not in names:
+            found.append(Fault(path, f"vLLM has no such option; {suggest(key, names)}"))
+        elif key != "attention_backend":  # vLLM converts it first, and `hardware` checks it
+            try:
+                _validate_field(config, key, value)
+            except ValidationError as error:
+                found.append(Fault(path, _brief(error)))
+    return found

@@ -1,0 +1,91 @@
+"""Threads, OpenMP runtime and cache size for vLLM on a CPU. Loads no vLLM."""
+
+import math
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_GIB = 1 << 30
+# With more cores than this, one can be left to the scheduler and the API server.
+_CROWDED_CORES = 4
+
+
+def usable_cores() -> list[int]:
+    """One logical CPU for each physical core that this process may use."""
+    physical: dict[str, int] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        physical.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
+    quota = _cgroup("cpu.max")
+    limit = math.ceil(int(quota[0]) / int(quota[1])) if quota else None
+    return list(physical.values())[:limit]
+
+
+def _cgroup(name: str) -> list[str] | None:
+    path = Path("/sys/fs/cgroup", name)
+    words = path.read_text().split() if path.exists() else []
+    return words if words and words[0].isdecimal() else None
+
+
+def can_compile() -> bool:
+    """torch.compile builds C++ against Python's headers."""
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    return bool(shutil.which(os.environ.get("CXX", "g++"))) and headers.exists()
+
+
+def cpu_options(options: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, Any]:
+    """`options` with defaults for a CPU. What the user set stays."""
+    chosen = dict(options)
+    if "VLLM_CPU_KVCACHE_SPACE" not in environ and "gpu_memory_utilization" not in chosen:
+        # vLLM's own default takes nearly all the machine's memory.
+        limit = _cgroup("memory.max")
+        memory = int(limit[0]) if limit else psutil.virtual_memory().total
+        chosen.setdefault("kv_cache_memory_bytes", min(3 * _GIB, max(_GIB, memory // 6)))
+    if not can_compile():
+        chosen.setdefault("enforce_eager", True)
+    return chosen
+
+
+def cpu_environment(
+    options: Mapping[str, Any],
+    environ: Mapping[str, str],
+    cores: list[int],
+    devices: int = 1,
+    slot: int = 0,
+    slots: int = 1,
+) -> dict[str, str]:
+    """Variables for an engine of `devices` workers that gets share `slot` of `slots` of the cores."""
+    wanted = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # the weights go on huge pages
+    if options.get("enforce_eager"):
+        wanted["TORCH_COMPILE_DISABLE"] = "1"  # vLLM's sampler compiles even in eager mode
+    added = {name: value for name, value in wanted.items() if name not in environ}
+
+    preloaded, openmp = environ.get("LD_PRELOAD", ""), Path(sys.prefix, "lib", "libiomp5.so")
+    if openmp.exists() and "omp" not in preloaded:
+        added["LD_PRELOAD"] = f"{openmp} {preloaded}".strip()
+    if "VLLM_CPU_OMP_THREADS_BIND" in environ:
+        return added
+
+    share = _split(cores, slots)[slot % slots]
+    if devices == 1 and len(share) <= _CROWDED_CORES:
+        # A separate worker process would have the scheduler spin on a core that the model needs.
+        return added | {
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "OMP_NUM_THREADS": str(len(share)),
+            "KMP_BLOCKTIME": "5",
+            "KMP_TPAUSE": "0",
+        }
+    groups = _split(share[1:] if len(share) > _CROWDED_CORES * devices else share, devices)
+    return added | {"VLLM_CPU_OMP_THREADS_BIND": "|".join(",".join(map(str, g)) for g in groups)}
+
+
+def _split(cores: list[int], parts: int) -> list[list[int]]:
+    """Equal runs of neighbouring cores. With too few, parts share a core."""
+    size = len(cores) // parts
+    return [cores[n * size : (n + 1) * size] or [cores[n % len(cores)]] for n in range(parts)]

@@ -1,0 +1,90 @@
+"""From an `EngineSpec` to the options of `vllm serve`. Loads no vLLM."""
+
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from drafting.engine.graphs import capture_sizes, k_table
+from drafting.spec import EngineSpec, Speculation
+
+_HTTP = "Ray Serve does the listening; set it under the top-level http_options"
+OWNED_OPTIONS = {
+    "model": "set target.model instead",
+    "tensor_parallel_size": "set target.tensor_parallel_size instead",
+    **dict.fromkeys(
+        ("speculative_config", "spec_method", "spec_model", "spec_tokens"),
+        "describe speculation under drafter instead",
+    ),
+    "scheduler_cls": "Paceline tunes K through its own scheduler; remove it",
+    "config": "copy that file's options into engine_args",
+    "api_key": "Ray logs args, so set VLLM_API_KEY in the environment instead",
+    "hf_token": "Ray logs args, so set HF_TOKEN in the environment instead",
+    **dict.fromkeys(("host", "port", "uds", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs"), _HTTP),
+}
+"""Options of `vllm serve` that do not belong in `engine_args`, each with what to do instead."""
+
+OWNED_SPECULATIVE_OPTIONS = {
+    **{key: f"set drafter.{key} instead" for key in ("method", "model", "num_speculative_tokens")},
+    "num_speculative_tokens_per_batch_size": "the tuner sets K; limit it with autotune.lengths",
+}
+
+
+def plain_options(spec: EngineSpec, k: int) -> dict[str, Any]:
+    """The same target and drafter on vLLM alone, at a fixed K. At 0 there is no drafter."""
+    options = {
+        "model": spec.model,
+        "tensor_parallel_size": spec.tensor_parallel_size,
+        **{key: value for key, value in spec.engine_args.items() if value is not None},
+    }
+    if spec.speculation and k:
+        drafter = spec.speculation
+        options["speculative_config"] = {
+            "method": drafter.method,
+            **({"model": drafter.model} if drafter.model else {}),
+            "num_speculative_tokens": k,
+            **drafter.speculative_args,
+        }
+    return options
+
+
+def paceline_options(spec: EngineSpec) -> dict[str, Any]:
+    drafter = spec.speculation
+    options = plain_options(spec, drafter.max_k if drafter else 0)
+    options["scheduler_cls"] = "drafting.engine.scheduler.create_scheduler"
+    options.setdefault("max_num_seqs", spec.max_num_seqs)
+    if spec.devices > 1:
+        # Inside a placement group vLLM would pick Ray, and ask again for the replica's own GPUs.
+        options.setdefault("distributed_executor_backend", "mp")
+    if drafter:
+        table = k_table(drafter.lengths, spec.max_num_seqs)
+        options["speculative_config"]["num_speculative_tokens_per_batch_size"] = table
+        if not spec.on_cpu:
+            _capture_every_k(options, spec, drafter)
+        elif drafter.int8 and drafter.method == "draft_model" and "worker_cls" not in options:
+            options["worker_cls"] = "drafting.engine.cpu_worker.Int8DraftWorker"
+            # vLLM's key for compiled models covers this, but not the worker class.
+            options["additional_config.paceline_int8_drafts"] = 1
+    return options
+
+
+def _capture_every_k(options: dict[str, Any], spec: EngineSpec, drafter: Speculation) -> None:
+    if "cudagraph_capture_size" in json.dumps(options):
+        return  # the user chose the sizes, in one of vLLM's several spellings
+    max_tokens = spec.whole_number("max_num_batched_tokens", sys.maxsize)
+    lengths = (*drafter.lengths, drafter.max_k)
+    options["cudagraph_capture_sizes"] = capture_sizes(lengths, spec.max_num_seqs, max_tokens)
+
+
+def merge_dotted(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Fold `a.b: 1` into `a: {b: 1}`. On a command line, vLLM would let one replace the other."""
+    merged: dict[str, Any] = json.loads(json.dumps({k: v for k, v in options.items() if "." not in k}))
+    for key in (key for key in options if "." in key):
+        *parents, leaf = key.split(".")
+        node = merged
+        for parent in parents:
+            child = node.get(parent) or {}
+            node[parent] = json.loads(child) if isinstance(child, str) else child
+            node = node[parent]
+        node[leaf] = options[key]
+    return merged

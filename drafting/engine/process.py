@@ -1,0 +1,29 @@
+"""Runs vLLM in a process of its own, so that the caller never loads it."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from drafting.faults import Fault
+
+QUIET_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+def plain_vllm_command(options: Mapping[str, Any]) -> list[str]:
+    """vLLM's own server, with nothing of Paceline's in it."""
+    return [sys.executable, "-m", "drafting.engine", "serve", json.dumps(options)]
+
+
+def option_faults(options: Mapping[str, Any]) -> list[Fault]:
+    """What vLLM's argument parser refuses."""
+    command = [sys.executable, "-m", "drafting.engine", "check", json.dumps(options)]
+    # The parser needs some platform, and a head node with a ROCm build has no GPU to find.
+    environ = {**os.environ, **QUIET_ENVIRONMENT, "VLLM_TARGET_DEVICE": "cpu"}
+    done = subprocess.run(command, env=environ, capture_output=True, text=True, check=False)
+    if done.returncode:
+        cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+        return [Fault("target.engine_args", f"vLLM's parser does not run here: {cause}", "skipped")]
+    return [Fault(**fault) for fault in json.loads(done.stdout.splitlines()[-1])]

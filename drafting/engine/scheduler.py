@@ -1,0 +1,95 @@
+"""vLLM's schedulers, extended to record each step and to take K from a plan.
+
+This runs in vLLM's engine process and never waits on anything. The replica calls `exchange` through
+vLLM's own utility channel, which the engine serves between steps.
+"""
+
+from dataclasses import astuple
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.core import EngineCore
+
+from drafting.engine.limits import why_k_is_held
+from drafting.plan import Plan
+from drafting.recorder import Recorder
+
+logger = init_logger("vllm.paceline")
+
+
+class _PlanLookup:
+    """Stands where vLLM keeps its table of K by batch size, which it reads once a step."""
+
+    def __init__(self, recorder: Recorder, max_k: int) -> None:
+        self._recorder, self._max_k = recorder, max_k
+
+    def __getitem__(self, batch_size: int) -> int:
+        return min(self._recorder.plan.choose(batch_size), self._max_k)
+
+
+class PacedScheduler(Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.recorder = Recorder(self.num_spec_tokens)
+        self._admission_limit: int = self.max_num_active_reqs
+        live = self.num_spec_tokens and not why_k_is_held(self.vllm_config)
+        self.dynamic_sd_lookup = _PlanLookup(self.recorder, self.num_spec_tokens) if live else None
+
+    def exchange(self, plan: Plan | None) -> list[tuple[Any, ...]]:
+        """Follow a new plan, and hand over the steps recorded since the last call."""
+        if plan:
+            self.recorder.follow(plan)
+            wanted = plan.max_batch_size or self._admission_limit
+            self.max_num_active_reqs: int = min(wanted, self._admission_limit)
+        return [astuple(step) for step in self.recorder.take()]
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().schedule(*args, **kwargs)
+        if output.total_num_scheduled_tokens:
+            self.recorder.scheduled(output.num_spec_tokens_to_schedule)
+        return output
+
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        if scheduler_output.total_num_scheduled_tokens:
+            try:
+                self.record(scheduler_output, model_runner_output)
+            except Exception:
+                logger.exception("Paceline could not record a step")
+        return super().update_from_output(scheduler_output, model_runner_output)
+
+    def record(self, scheduled: Any, result: Any) -> None:
+        tokens, drafts = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
+        invalid = scheduled.num_invalid_spec_tokens or {}  # drafts that a grammar ruled out
+        accepted, drafted, prefill_tokens = [], [], 0
+        for request, sampled in zip(result.req_ids, result.sampled_token_ids, strict=False):
+            count = len(drafts.get(request, ()))
+            if not sampled or tokens[request] > count + 1:
+                prefill_tokens += tokens[request]
+            elif request in self.requests:  # not aborted, nor finished by a step still in flight
+                accepted.append(len(sampled) - 1)
+                drafted.append(count - invalid[request] if request in invalid else count)
+        context_tokens = sum(scheduled.scheduled_cached_reqs.num_computed_tokens)
+        self.recorder.finished(accepted, drafted, prefill_tokens, context_tokens)
+
+    def has_requests(self) -> bool:
+        busy: bool = super().has_requests()
+        if not busy:
+            self.recorder.idle()
+        return busy
+
+
+class AsyncPacedScheduler(PacedScheduler, AsyncScheduler):
+    pass
+
+
+def _exchange(core: Any, plan: list[Any] | None) -> Any:
+    return core.scheduler.exchange(Plan.from_wire(plan) if plan else None)
+
+
+def create_scheduler(*, vllm_config: Any, **kwargs: Any) -> PacedScheduler:
+    """Given as `scheduler_cls`: vLLM decides on async scheduling only after that is named."""
+    EngineCore.paceline_exchange = _exchange
+    scheduler = AsyncPacedScheduler if vllm_config.scheduler_config.async_scheduling else PacedScheduler
+    return scheduler(vllm_config=vllm_config, **kwargs)

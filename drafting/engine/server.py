@@ -1,0 +1,80 @@
+"""A running vLLM engine and its OpenAI app."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from fastapi import FastAPI
+from vllm import SamplingParams
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
+from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
+from vllm.platforms import current_platform
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
+
+from drafting.engine.arguments import Arguments
+from drafting.engine.limits import why_k_is_held
+from drafting.plan import Plan
+from drafting.step import Step
+
+
+class Engine:
+    def __init__(self, client: Any, app: FastAPI, cleanup: contextlib.AsyncExitStack) -> None:
+        self.client = client
+        self.app = app
+        self.held = why_k_is_held(client.vllm_config)
+        self._cleanup = cleanup
+
+    @classmethod
+    async def start(cls, options: Mapping[str, Any]) -> "Engine":
+        """Do what `vllm serve` does, short of listening."""
+        cli_env_setup()
+        args = Arguments().parse(options)
+        if args.tool_parser_plugin:
+            ToolParserManager.import_tool_parser(args.tool_parser_plugin)
+        if args.reasoning_parser_plugin:
+            ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+        async with contextlib.AsyncExitStack() as cleanup:
+            client = await cleanup.enter_async_context(build_async_engine_client(args))
+            tasks = await client.get_supported_tasks()
+            app = build_app(args, tasks, client.model_config)
+            await init_app_state(client, app.state, args, tasks)
+            app.state.server = SimpleNamespace()  # vLLM asks its uvicorn to exit through this
+            return cls(client, app, cleanup.pop_all())
+
+    @property
+    def device_name(self) -> str:
+        return str(current_platform.get_device_name(0))
+
+    @property
+    def dead(self) -> bool:
+        return bool(self.client.errored)
+
+    async def exchange(self, plan: Plan | None) -> list[Step]:
+        """Hand the scheduler a plan and take its steps. It answers when its current step ends."""
+        wire = plan.to_wire() if plan else None
+        ranks = await self.client.engine_core.call_utility_all_async("paceline_exchange", wire)
+        return [Step(*fields) for steps in ranks for fields in steps]
+
+    async def warm_up(self) -> None:
+        """Run the paths that compile on first use, so that no user and no measurement pays."""
+
+        async def generate(name: str, **sampling: Any) -> None:
+            params = SamplingParams(max_tokens=4, ignore_eos=True, **sampling)
+            prompt = {"prompt_token_ids": [1, 2, 3, 4]}
+            async for _ in self.client.generate(prompt, params, f"warm-up-{name}"):
+                pass
+
+        logprobs = min(1, abs(self.client.model_config.max_logprobs)) or None
+        await generate("alone", temperature=0, logprobs=logprobs)
+        await asyncio.gather(
+            generate("greedy", temperature=0, logprobs=logprobs), generate("sampled", top_p=0.9)
+        )
+        await self.exchange(None)
+
+    async def close(self) -> None:
+        await self._cleanup.aclose()

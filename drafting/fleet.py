@@ -1,0 +1,256 @@
+"""The Autotuner's logic: pools the replicas of one release, and answers each with a plan."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from drafting.activity import Activity
+from drafting.faults import PacelineError
+from drafting.memory import Memory
+from drafting.plan import Plan
+from drafting.state_file import StateFile
+from drafting.status import ReplicaStatus, Status
+from drafting.step import Step
+from drafting.totals import Totals
+from drafting.tuner import Tuner
+
+logger = logging.getLogger(__name__)
+
+_REPLAN_SECONDS = 0.2
+_BACKUP_SECONDS = 2.0
+_SILENT_SECONDS = 5.0
+"""A replica that has not reported for this long is no longer listed."""
+_RETIRE_SECONDS = 3600.0
+"""After this long, its totals join those of all that have gone, so memory stays bounded."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: str | None = None
+    placement: str | None = None
+    max_k: int = 0
+    lengths: tuple[int, ...] = (0,)
+    tuning: bool = False
+    max_time_per_token_ms: float | None = None
+    state_path: str | None = None
+    identity: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Pin:
+    k: int | None = None
+    stamp: float = 0.0
+    """The later stamp wins, so replicas can hand the pin back to a restarted Autotuner."""
+
+
+@dataclass(frozen=True)
+class Backup:
+    """The Autotuner's state, which replicas keep for it."""
+
+    memories: dict[str, Memory]
+    totals: dict[str, Totals]
+    retired: Totals
+
+
+@dataclass(frozen=True)
+class Replica:
+    id: str
+    node: str
+    hardware: str
+    held: str | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    replica: Replica
+    steps: list[Step]
+    totals: Totals
+    pin: Pin = Pin()
+    backup: Backup | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    plan: Plan
+    pin: Pin
+    backup: Backup | None
+
+
+@dataclass
+class _Pool:
+    tuner: Tuner
+    plan: Plan
+    pending: list[Step] = field(default_factory=list)
+    planned_at: float = float("-inf")
+    warm: bool = False
+
+
+@dataclass
+class _Member:
+    replica: Replica
+    activity: Activity = field(default_factory=Activity)
+    worked_at: float = float("-inf")
+    backup: Backup | None = None
+
+
+class Fleet:
+    def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
+        self._settings = settings
+        self._clock = clock
+        self._pin = Pin()
+        self._pools: dict[str, _Pool] = {}
+        self._members: dict[str, _Member] = {}
+        self._totals: dict[str, Totals] = {}
+        self._heard_at: dict[str, float] = {}
+        self._retired = Totals()
+        self._backup: Backup | None = None
+        self._backed_up_at = float("-inf")
+        self._unsaved = False
+        self._warned: set[str] = set()
+        self._file = None
+        if settings.state_path and settings.tuning:
+            self._file = StateFile(settings.state_path, settings.identity)
+            self._recall(self._file.load())
+            self._log_warnings()
+
+    def report(self, report: Report) -> Reply:
+        now, replica = self._clock(), report.replica
+        if report.backup:
+            self._restore(report.backup)
+        if report.pin.stamp > self._pin.stamp:
+            self._pin = report.pin
+        member = self._members.setdefault(replica.id, _Member(replica))
+        self._totals[replica.id], self._heard_at[replica.id] = report.totals, now
+        if report.steps:
+            member.activity.add(report.steps)
+            member.worked_at = now
+            self._unsaved = True
+
+        if self._settings.tuning and not replica.held:
+            pool = self._pool(replica.hardware)
+            pool.pending += report.steps
+            if pool.pending and now - pool.planned_at >= _REPLAN_SECONDS:
+                steps, pool.pending = pool.pending, []
+                pool.tuner.observe(steps)
+                pool.plan, pool.planned_at = pool.tuner.plan(), now
+        if now - self._backed_up_at >= _BACKUP_SECONDS:
+            self.save()
+        backup = self._backup if self._backup is not member.backup else None
+        member.backup = self._backup
+        return Reply(self._plan(replica), self._pin, backup)
+
+    def _plan(self, replica: Replica) -> Plan:
+        if self._pin.k is not None and not replica.held:
+            return Plan.fixed(self._pin.k)
+        if replica.held or not self._settings.tuning:
+            return Plan.fixed(self._settings.max_k)
+        return self._pools[replica.hardware].plan
+
+    def _pool(self, hardware: str) -> _Pool:
+        if hardware not in self._pools:
+            tuner = Tuner(self._settings.lengths, self._settings.max_time_per_token_ms)
+            self._pools[hardware] = _Pool(tuner, tuner.plan())
+        return self._pools[hardware]
+
+    def _recall(self, memories: dict[str, Memory]) -> None:
+        for hardware, memory in memories.items():
+            pool = self._pool(hardware)
+            if not pool.warm and (memory.costs or memory.acceptance):
+                pool.tuner.recall(memory)
+                pool.plan, pool.warm = pool.tuner.plan(), True
+
+    def _restore(self, backup: Backup) -> None:
+        self._recall(backup.memories)
+        self._retired = max(self._retired, backup.retired, key=lambda t: t.overall.rounds)
+        for name in backup.totals.keys() - self._totals.keys():
+            self._totals[name] = backup.totals[name]
+            self._heard_at[name] = self._clock() - _SILENT_SECONDS
+        self._unsaved = True
+
+    def save(self) -> None:
+        """Refresh the backup that replicas keep, and the state file."""
+        self._backed_up_at = now = self._clock()
+        for name in [name for name, at in self._heard_at.items() if now - at > _RETIRE_SECONDS]:
+            self._retired += self._totals.pop(name)
+            self._members.pop(name, None)
+            del self._heard_at[name]
+        if self._unsaved or self._backup is None:
+            memories = {name: pool.tuner.remember() for name, pool in self._pools.items()}
+            self._backup = Backup(memories, dict(self._totals), self._retired)
+            if self._file and self._unsaved:
+                self._file.save(memories)
+            self._unsaved = False
+            self._log_warnings()
+
+    def pin(self, k: int | None) -> None:
+        largest = self._settings.max_k
+        if k is not None and not 0 <= k <= largest:
+            raise PacelineError(f"pinned is {k}; use a K from 0 to {largest}, or null to tune")
+        if (held := self._held()) and k not in (None, largest):
+            raise PacelineError(f"pinned is {k}, but {held}")
+        self._pin = Pin(k, max(time.time(), self._pin.stamp + 1e-3))
+        for member in self._members.values():
+            member.activity = Activity()
+
+    def _held(self) -> str | None:
+        return next((m.replica.held for m in self._members.values() if m.replica.held), None)
+
+    def _warnings(self) -> list[str]:
+        found = [text for pool in self._pools.values() for text in pool.tuner.explain().warnings]
+        found += filter(None, [self._held(), self._file and self._file.warning])
+        return list(dict.fromkeys(found))
+
+    def _log_warnings(self) -> None:
+        current = set(self._warnings())
+        for warning in current - self._warned:
+            logger.warning(warning)
+        self._warned = current
+
+    def status(self) -> Status:
+        now, settings = self._clock(), self._settings
+        live = [m for name, m in self._members.items() if now - self._heard_at[name] < _SILENT_SECONDS]
+        latest = max((member.worked_at for member in live), default=0.0)
+        totals = sum(self._totals.values(), self._retired)
+        overall = totals.overall
+        return Status(
+            method=settings.method,
+            placement=settings.placement,
+            k=self._k_in_use([m for m in live if m.worked_at >= latest - _SILENT_SECONDS]),
+            pinned=self._pin.k,
+            max_k=settings.max_k,
+            lengths=list(settings.lengths),
+            held=self._held(),
+            autotuner="tuning" if settings.tuning else "off",
+            drafted_tokens=sum(overall.drafted),
+            accepted_tokens=sum(overall.accepted),
+            mean_accepted_length=overall.mean_accepted_length,
+            acceptance_by_position=overall.acceptance_by_position,
+            by_k=totals.by_k,
+            replicas=[self._describe(member, now) for member in live],
+            tuners={name: pool.tuner.explain() for name, pool in self._pools.items()},
+            warnings=self._warnings(),
+        )
+
+    def _k_in_use(self, members: list[_Member]) -> int:
+        used = sum((member.activity.steps_by_k() for member in members), Counter[int]())
+        if self._pin.k is not None:
+            return self._pin.k
+        if used:
+            return used.most_common(1)[0][0]
+        return self._plan(members[0].replica).best(1) if members else self._settings.max_k
+
+    def _describe(self, member: _Member, now: float) -> ReplicaStatus:
+        working = now - member.worked_at < _SILENT_SECONDS
+        overall = self._totals[member.replica.id].overall
+        return ReplicaStatus(
+            id=member.replica.id,
+            node=member.replica.node,
+            hardware=member.replica.hardware,
+            k=self._k_in_use([member]),
+            batch_size=member.activity.batch_size() if working else 0,
+            tokens_per_second=member.activity.tokens_per_second() if working else 0,
+            drafted_tokens=sum(overall.drafted),
+            accepted_tokens=sum(overall.accepted),
+        )

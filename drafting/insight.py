@@ -1,0 +1,70 @@
+"""What the tuner tells people: predictions, decisions and warnings."""
+
+import math
+from dataclasses import dataclass
+
+_USELESS_ACCEPTANCE = 0.1
+_COLLAPSE_FRACTION = 0.4
+_PEAK_MEMORY_STEPS = 1_000_000
+_STEPS_BEFORE_ADVICE = 300
+
+
+@dataclass(frozen=True)
+class Prediction:
+    k: int
+    mean_accepted_length: float
+    step_ms: float
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class Decision:
+    step: int
+    batch_size: int
+    from_k: int
+    to_k: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Insight:
+    steps: int
+    batch_size: int
+    k: int
+    max_batch_size: int | None
+    acceptance_by_position: list[float]
+    predictions: list[Prediction]
+    decisions: list[Decision]
+    warnings: list[str]
+
+
+class Watch:
+    """Notices a drafter that has stopped working, or that never pays."""
+
+    def __init__(self) -> None:
+        self._peak = 0.0
+        self._collapsed = False
+        self._unpaid_steps = 0
+
+    def update(self, steps: int, acceptance: float, error: float, never_pays: bool) -> None:
+        """`acceptance` is that of the first position, and `error` its standard error."""
+        faded = self._peak * math.exp(-steps / _PEAK_MEMORY_STEPS)
+        self._peak = max(faded, acceptance - 3 * error)
+        floor = max(_USELESS_ACCEPTANCE, _COLLAPSE_FRACTION * self._peak)
+        # Raised only when sure, and cleared only when the estimate itself has recovered.
+        self._collapsed = acceptance + (0 if self._collapsed else error) < floor
+        self._unpaid_steps = self._unpaid_steps + steps if never_pays else 0
+
+    def warnings(self) -> list[str]:
+        found = []
+        if self._collapsed:
+            found.append(
+                "Acceptance has collapsed: the target rejects most first drafts. Unless the "
+                "workload changed, suspect a wrong drafter checkpoint or attention kernel."
+            )
+        if self._unpaid_steps >= _STEPS_BEFORE_ADVICE:
+            found.append(
+                "Speculation does not pay at any load seen. Removing the drafter from the config "
+                "would be faster still, since it costs time and memory even at K=0."
+            )
+        return found

@@ -1,0 +1,69 @@
+"""Follows a plan inside an engine, and turns what the scheduler sees into steps."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from drafting.plan import Plan
+from drafting.step import Step
+
+# Steps wait here for their replica to fetch them. If it never does, the oldest are dropped.
+_BACKLOG = 4096
+
+
+class Recorder:
+    """Steps are `scheduled` and `finished` in the same order, but several may be in flight.
+
+    The K chosen for a step is drafted at its end and verified in the next. A step's time runs from
+    the previous result to its own, so it holds one verification and one drafting: the step's own
+    under synchronous scheduling, the previous step's when results overtake the drafter. Only when
+    both of those had the K being verified, and no prompt, is the time that K's cost.
+    """
+
+    def __init__(self, k: int, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.plan = Plan.fixed(k)
+        self._clock = clock
+        self._steps: deque[Step] = deque(maxlen=_BACKLOG)
+        self._in_flight: deque[int] = deque()  # the K that each of them drafts
+        self._drafted_k = k
+        self._after_prefill = False
+        self._busy_since: float | None = None
+
+    def follow(self, plan: Plan) -> None:
+        plan.resume(self.plan)
+        self.plan = plan
+
+    def scheduled(self, k: int) -> None:
+        self._in_flight.append(k)
+        if self._busy_since is None:
+            self._busy_since = self._clock()
+
+    def finished(
+        self,
+        accepted: Sequence[int],
+        drafted: Sequence[int],
+        prefill_tokens: int,
+        context_tokens: int,
+    ) -> None:
+        now = self._clock()
+        seconds = 0.0 if self._busy_since is None else now - self._busy_since
+        next_k = self._in_flight.popleft()
+        # A request that sat out the previous step brings drafts made at an earlier K.
+        k = max(self._drafted_k, max(drafted, default=0))
+        mixed = k != next_k or k != self._drafted_k or self._after_prefill
+        self._steps.append(
+            Step(k, seconds, bytes(accepted), bytes(drafted), prefill_tokens, context_tokens, mixed)
+        )
+        self._drafted_k = next_k
+        self._after_prefill = bool(prefill_tokens and self._in_flight)
+        self._busy_since = now
+
+    def idle(self) -> None:
+        """The engine has run out of requests: the wait for the next is no part of a step."""
+        if not self._in_flight:
+            self._busy_since = None
+
+    def take(self) -> list[Step]:
+        steps = list(self._steps)
+        self._steps.clear()
+        return steps

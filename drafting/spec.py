@@ -1,0 +1,40 @@
+"""The frozen description of one engine, which `serve` builds from a config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Speculation:
+    method: str
+    model: str | None
+    max_k: int
+    lengths: tuple[int, ...]
+    """The K values on offer."""
+    speculative_args: Mapping[str, Any] = field(default_factory=dict)
+    int8: bool = False
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    model: str
+    on_cpu: bool
+    tensor_parallel_size: int = 1
+    engine_args: Mapping[str, Any] = field(default_factory=dict)
+    speculation: Speculation | None = None
+
+    def whole_number(self, option: str, default: int) -> int:
+        """An engine option that Paceline itself reads. vLLM's parser reports a malformed one."""
+        value = str(self.engine_args.get(option, default))
+        return int(value) if value.isdecimal() and int(value) else default
+
+    @property
+    def devices(self) -> int:
+        """The GPUs, or groups of cores, that the engine runs on."""
+        copies = self.whole_number("data_parallel_size", 1)
+        return self.tensor_parallel_size * self.whole_number("pipeline_parallel_size", 1) * copies
+
+    @property
+    def max_num_seqs(self) -> int:
+        return self.whole_number("max_num_seqs", 128 if self.on_cpu else 256)

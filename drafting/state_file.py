@@ -1,0 +1,83 @@
+"""The file at `autotune.state_path`, from which a restarted tuner begins warm."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from drafting.memory import Memory, Record
+
+_MAX_BYTES = 16 << 20
+
+
+class _Contents(Record):
+    format: Literal["paceline-tuner-state"]
+    version: Literal[1]
+    identity: dict[str, str]
+    """What was tuned. State is of no use to another target, drafter or parallelism."""
+    by_hardware: dict[str, Memory]
+
+
+class StateFile:
+    """No failure here is raised: each costs only a cold start, and is kept as `warning`."""
+
+    def __init__(self, path: str, identity: dict[str, str]) -> None:
+        self._path = Path(path).expanduser()
+        self._identity = identity
+        self._load_warning: str | None = None
+        self._save_warning: str | None = None
+        self._may_write = True
+
+    @property
+    def warning(self) -> str | None:
+        return self._save_warning or self._load_warning
+
+    def load(self) -> dict[str, Memory]:
+        try:
+            with self._path.open("rb") as file:
+                raw = file.read(_MAX_BYTES + 1)
+            try:
+                contents = _Contents.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
+            except ValidationError:
+                self._set_aside("is damaged, or not tuner state that this release can read")
+                return {}
+            if contents.identity == self._identity:
+                return contents.by_hardware
+            self._set_aside("was learned for another target or drafter")
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            self._may_write = False  # what could not be read or moved must not be overwritten
+            self._load_warning = self._unusable(error)
+        return {}
+
+    def _set_aside(self, why: str) -> None:
+        names = (Path(f"{self._path}.aside-{n}") for n in itertools.count(1))
+        aside = self._path.rename(next(name for name in names if not name.exists()))
+        self._load_warning = f"{self._path} {why}. It is kept as {aside}; tuning started cold."
+
+    def save(self, by_hardware: dict[str, Memory]) -> None:
+        if not self._may_write:
+            return
+        contents = _Contents(
+            format="paceline-tuner-state",
+            version=1,
+            identity=self._identity,
+            by_hardware=by_hardware,
+        )
+        partial = Path(f"{self._path}.{os.getpid()}.partial")
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_text(contents.model_dump_json(indent=1), encoding="utf-8")
+            partial.replace(self._path)
+            self._save_warning = None
+        except OSError as error:
+            self._save_warning = self._unusable(error)
+
+    def _unusable(self, error: OSError) -> str:
+        return (
+            f"Tuner state is not kept in {self._path}: {error.strerror}. "
+            "Point autotune.state_path at a file that the cluster can read and write."
+        )

@@ -1,0 +1,1 @@
+"""Paceline on Ray Serve: the config, the deployments and the command line."""

@@ -1,0 +1,106 @@
+"""Reads an application's `args`, and reports all that is wrong with them at once."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from drafting.engine.options import OWNED_OPTIONS, OWNED_SPECULATIVE_OPTIONS
+from drafting.faults import Fault
+from drafting.methods import METHODS
+from serve.config import Config
+from serve.schema_faults import dotted, section_of, unknown_keys, value_faults
+
+_OPTION_MAPS = ("engine_args", "speculative_args")
+
+
+def fold_key(key: object) -> str:
+    """Any letter case, and `-` for `_`. What follows a dot is inside a value, and stays."""
+    head, dot, rest = str(key).partition(".")
+    return head.strip().lstrip("-").lower().replace("-", "_") + dot + rest
+
+
+def read_args(args: Any) -> tuple[Config | None, list[Fault]]:
+    """The faults, and the config less its faulty parts, so that further checks can run on it."""
+    faults: list[Fault] = []
+    data = _folded(Config, args, "", faults)
+    faults += unknown_keys(Config, data)
+    reported = False
+    while True:
+        try:
+            config = Config.model_validate(data)
+            break
+        except ValidationError as error:
+            faults += [] if reported else value_faults(error)
+            reported = True
+            if not _drop(data, error.errors()[0]["loc"]):
+                return None, faults
+    faults += _conflicts(config, lost_drafter=bool(args.get("drafter")) and not config.drafter)
+    return _without_owned_options(config), faults
+
+
+def _folded(model: type[BaseModel] | None, data: Any, path: str, faults: list[Fault]) -> Any:
+    if not isinstance(data, Mapping):
+        return data
+    folded: dict[str, Any] = {}
+    for written, value in data.items():
+        key = fold_key(written)
+        if key in folded:
+            faults.append(Fault(dotted(path, key), f"is given again as {written!r}; keep one"))
+        section = section_of(model, key) if model else None
+        if section or (model and key in _OPTION_MAPS):
+            if value is None:
+                continue  # a heading with nothing under it
+            value = _folded(section, value, dotted(path, key), faults)
+        folded[key] = value
+    return folded
+
+
+def _drop(data: Any, location: tuple[int | str, ...]) -> bool:
+    """Remove the deepest key that exists on the way to `location`."""
+    if not location or not isinstance(data, dict) or location[0] not in data:
+        return False
+    if not _drop(data[location[0]], location[1:]):
+        del data[location[0]]
+    return True
+
+
+def _conflicts(config: Config, lost_drafter: bool) -> Iterator[Fault]:
+    for key in config.target.engine_args:
+        if cure := OWNED_OPTIONS.get(key.partition(".")[0]):
+            yield Fault(f"target.engine_args.{key}", cure)
+    if not (drafter := config.drafter):
+        if not lost_drafter and config.autotune.model_dump(exclude={"enabled"}, exclude_none=True):
+            yield Fault("autotune", "there is no K to tune; add a drafter, or remove these keys")
+        return
+    for key in drafter.speculative_args.keys() & OWNED_SPECULATIVE_OPTIONS.keys():
+        yield Fault(f"drafter.speculative_args.{key}", OWNED_SPECULATIVE_OPTIONS[key])
+
+    method = METHODS[drafter.method]
+    if method.model == "required" and not drafter.model:
+        yield Fault("drafter.model", f"is missing; {method.title} needs a checkpoint's name or folder")
+    if method.model == "none" and drafter.model:
+        yield Fault("drafter.model", f"{method.title} has no model; remove it")
+    if drafter.placement == "separate":
+        if method.reads_hidden_states:
+            why = f"{method.title} reads the target's hidden states at every step"
+        elif not method.can_be_separate:
+            why = f"{method.title} has no model to place"
+        else:
+            why = "this release runs drafters only beside the target"
+        yield Fault("drafter.placement", f"is 'separate', but {why}; use colocated")
+    elif drafter.replicas != 1:
+        yield Fault("drafter.replicas", "a colocated drafter follows target.replicas; remove it")
+    if config.lengths[-1] > drafter.max_k:
+        yield Fault(
+            "autotune.lengths",
+            f"has {config.lengths[-1]}, beyond drafter.num_speculative_tokens ({drafter.max_k}); "
+            "lower the one or raise the other",
+        )
+
+
+def _without_owned_options(config: Config) -> Config:
+    """They are reported already, and vLLM's parser would only report them again."""
+    args = config.target.engine_args
+    kept = {key: args[key] for key in args if key.partition(".")[0] not in OWNED_OPTIONS}
+    return config.model_copy(update={"target": config.target.model_copy(update={"engine_args": kept})})

@@ -1,0 +1,38 @@
+"""The actor that holds a release's `Fleet`. Serve restarts it, and replicas give its state back."""
+
+import logging
+
+import ray
+
+from drafting.faults import PacelineError
+from drafting.fleet import Fleet, Reply, Report, Settings
+from drafting.status import Status
+
+AUTOTUNER = "Autotuner"
+WARNING_PREFIX = "Paceline warning: "
+
+
+@ray.remote
+class Autotuner:
+    def __init__(self, settings: Settings) -> None:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter(WARNING_PREFIX + "%(message)s"))
+        logging.getLogger("drafting").addHandler(handler)
+        self._fleet = Fleet(settings)
+
+    def report(self, report: Report) -> Reply:
+        return self._fleet.report(report)
+
+    def status(self) -> Status:
+        return self._fleet.status()
+
+    def pin(self, k: int | None) -> Status | PacelineError:
+        """A refusal is returned, since Ray would wrap a raised one in a traceback."""
+        try:
+            self._fleet.pin(k)
+        except PacelineError as refusal:
+            return refusal
+        return self._fleet.status()
+
+    def save(self) -> None:
+        self._fleet.save()

@@ -1,0 +1,1 @@
+"""Measuring an endpoint, and comparing Paceline with plain vLLM."""

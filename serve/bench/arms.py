@@ -1,0 +1,68 @@
+"""Starts and stops the servers that a comparison measures."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from drafting.engine.cpu import cpu_environment, cpu_options, usable_cores
+from drafting.engine.options import plain_options
+from drafting.engine.process import plain_vllm_command
+from drafting.faults import PacelineError
+from serve.client import answers
+from serve.config_file import App
+
+_START_SECONDS = 3600
+_STOP_SECONDS = 60
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def paceline(path: Path, app: App) -> contextlib.AbstractContextManager[str]:
+    port = free_port()
+    command = [sys.executable, "-m", "serve.cli", "run", str(path), "--port", str(port)]
+    return _serving(command, {}, f"http://127.0.0.1:{port}{app.route_prefix.rstrip('/')}")
+
+
+def plain_vllm(app: App, k: int) -> contextlib.AbstractContextManager[str]:
+    """The same target, drafter and options, with every CPU setting that Paceline gives itself."""
+    spec, port, env = app.config.engine_spec(), free_port(), dict(app.env_vars)
+    options = plain_options(spec, k) | {"host": "127.0.0.1", "port": port}
+    if spec.on_cpu:
+        environ = os.environ | env
+        options = cpu_options(options, environ)
+        env |= cpu_environment(options, environ, usable_cores(), spec.devices)
+    return _serving(plain_vllm_command(options), env, f"http://127.0.0.1:{port}")
+
+
+@contextlib.contextmanager
+def _serving(command: list[str], env: Mapping[str, str], url: str) -> Iterator[str]:
+    with tempfile.TemporaryFile() as log:
+        server = subprocess.Popen(
+            command, env={**os.environ, **env}, stdout=log, stderr=log, start_new_session=True
+        )
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not answers(f"{url}/health"):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    tail = "\n".join(log.read().decode(errors="replace").splitlines()[-15:])
+                    raise PacelineError(f"the server did not start. Its last words:\n{tail}")
+                time.sleep(1)
+            yield url
+        finally:
+            server.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.wait(_STOP_SECONDS)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+            server.wait()

@@ -1,0 +1,20 @@
+"""`paceline check`."""
+
+from pathlib import Path
+
+from drafting.faults import PacelineError
+from serve.cli.output import print_faults
+from serve.config_file import ConfigFile, read_config_file
+from serve.preflight import engine_faults
+
+
+def check_file(path: Path, offline: bool = False) -> ConfigFile:
+    """Print all that is wrong with a config, and return it only if it can be served."""
+    file = read_config_file(path)
+    faults = list(file.faults)
+    for app in file.apps:
+        faults += (file.locate(fault, app.index) for fault in engine_faults(app.config))
+    print_faults(faults)
+    if errors := sum(fault.level == "error" for fault in faults):
+        raise PacelineError(f"{path} has {errors} fault{'s' * (errors > 1)}; nothing was started")
+    return file

@@ -1,0 +1,92 @@
+"""The commands' arguments. Each imports its work only when it runs, so `--help` is quick."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cluster.local import LOCAL_ENVIRONMENT
+from drafting.engine.process import QUIET_ENVIRONMENT
+from drafting.faults import PacelineError
+from serve.cli.output import complain, say
+
+app = typer.Typer(
+    help="LLM serving whose speculative decoding tunes itself.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A Ray Serve config.")]
+Url = Annotated[str, typer.Argument(metavar="URL", help="Such as http://127.0.0.1:8000.")]
+
+
+def run_command_line() -> None:
+    os.environ.update(QUIET_ENVIRONMENT | LOCAL_ENVIRONMENT)
+    try:
+        app(prog_name="paceline")
+    except PacelineError as error:
+        complain("error", str(error))
+        sys.exit(1)
+
+
+@app.command()
+def run(
+    config: ConfigPath = Path("config.yaml"),
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Listen here instead.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show Ray's and vLLM's logs.")] = False,
+) -> None:
+    """Check a config and serve it on this machine."""
+    from serve.cli.run import run
+
+    run(config, port, verbose)
+
+
+@app.command()
+def check(
+    config: ConfigPath = Path("config.yaml"),
+    offline: Annotated[bool, typer.Option("--offline", help="Read no model files.")] = False,
+) -> None:
+    """Find every fault in a config, without a GPU, a cluster or the weights."""
+    from serve.cli.check import check_file
+
+    check_file(config, offline)
+    say(f"{config} has no faults.")
+
+
+@app.command()
+def bench(
+    subject: Annotated[
+        str,
+        typer.Argument(
+            metavar="URL|CONFIG|RESULTS.json",
+            help="An endpoint to measure, a config to compare with plain vLLM, or results to show.",
+        ),
+    ] = "config.yaml",
+    concurrency: Annotated[str, typer.Option(help="Numbers of streams.")] = "1,8,32",
+    prompts: Annotated[
+        list[Path] | None,
+        typer.Option(help="JSON Lines or text, or a folder of them. Each file is a workload."),
+    ] = None,
+    k: Annotated[
+        str | None, typer.Option("--k", help="Plain vLLM's K values; 0 is no speculation.")
+    ] = None,
+    shift: Annotated[
+        bool, typer.Option("--shift", help="Run each workload in turn at each concurrency.")
+    ] = False,
+    max_tokens: Annotated[int, typer.Option(min=1, help="Of each answer.")] = 128,
+    requests: Annotated[int, typer.Option(min=1, help="The least in a phase.")] = 8,
+    rounds: Annotated[int, typer.Option(min=1, help="The least requests for each stream.")] = 1,
+    json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Write a page of charts here.")] = None,
+) -> None:
+    """Measure speed, alone or against plain vLLM on the same hardware."""
+    from serve.bench.load import Load
+    from serve.bench.prompts import read_workloads
+    from serve.cli.bench import bench, numbers
+
+    levels = numbers("--concurrency", concurrency, 1, 4096)
+    load = Load(read_workloads(prompts or []), levels, shift, max_tokens, requests, rounds)
+    bench(subject, load, k, json, report)

@@ -1,0 +1,154 @@
+"""`paceline run`: a config on a private Ray, from its checks to its drain."""
+
+import json
+import logging
+import os
+import shlex
+import signal
+import socket
+import time
+from pathlib import Path
+from types import FrameType
+
+import ray
+from ray import serve
+from ray.serve._private.api import serve_start
+from ray.serve.config import gRPCOptions
+from ray.serve.schema import ApplicationStatus, ServeDeploySchema
+from rich.text import Text
+
+from cluster.local import local_ray
+from cluster.placement import require_room
+from drafting.faults import PacelineError
+from serve.cli.check import check_file
+from serve.cli.output import complain, out, say
+from serve.cli.ray_logs import RayLogs
+from serve.client import answers
+from serve.config_file import ConfigFile
+from serve.preflight import CHECKED
+
+
+class _Signals:
+    """Counts Ctrl-C and SIGTERM. Raising inside Ray's calls would leave its processes behind."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def listen(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._note)
+
+    def _note(self, _number: int, _frame: FrameType | None) -> None:
+        self.count += 1
+
+    def sleep(self, seconds: float) -> None:
+        deadline, before = time.monotonic() + seconds, self.count
+        while self.count == before and time.monotonic() < deadline:
+            time.sleep(0.25)
+
+
+def run(path: Path, port: int | None, verbose: bool) -> None:
+    started = time.monotonic()
+    say(f"Checking {path}")
+    file = check_file(path)
+    http = {"host": "127.0.0.1", **(file.document.get("http_options") or {})}
+    schema = ServeDeploySchema.model_validate(
+        {**file.document, "http_options": http | ({"port": port} if port else {})}
+    )
+    _require_free_port(schema.http_options.host, schema.http_options.port)
+    os.environ[CHECKED] = "1"
+    if not verbose:
+        logging.getLogger("ray.serve").disabled = True
+
+    signals = _Signals()
+    signals.listen()
+    with local_ray(show_logs=verbose) as folder:
+        signals.listen()  # Ray has replaced the handler of SIGTERM
+        for app in file.apps:
+            require_room(app.config.demand(), [node["Resources"] for node in ray.nodes()])
+        client = serve_start(
+            http_options=schema.http_options.model_dump(),
+            proxy_location=schema.proxy_location,
+            grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
+            global_tracing_config=schema.tracing_config,
+            controller_options=schema.controller_options,
+        )
+        client.deploy_apps(schema, _blocking=False)
+        logs = RayLogs(folder)
+        _wait_until_ready(file, schema, logs, signals)
+        if signals.count:
+            return
+        say(f"Ready after {time.monotonic() - started:.0f} s. Logs are in {folder}")
+        _print_welcome(file, schema)
+        while not signals.count:
+            signals.sleep(5)
+            _follow(logs)
+        say("Letting live requests finish. Press Ctrl-C again to stop at once.")
+        client.delete_apps([app.name for app in schema.applications], blocking=False)
+        while serve.status().applications and signals.count < 2:
+            time.sleep(0.25)
+    say("Stopped.")
+
+
+def _require_free_port(host: str, port: int) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except (OSError, OverflowError) as error:
+        raise PacelineError(
+            f"http_options: cannot listen on {host} port {port} ({error}); "
+            "change them, or pass --port"
+        ) from None
+
+
+def _address(schema: ServeDeploySchema, route_prefix: str) -> str:
+    http = schema.http_options
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(http.host, http.host)
+    host = f"[{host}]" if ":" in host else host
+    scheme = "https" if http.ssl_certfile else "http"
+    return f"{scheme}://{host}:{http.port}{route_prefix.rstrip('/')}"
+
+
+def _follow(logs: RayLogs) -> dict[str, ApplicationStatus]:
+    """Pass on warnings, and raise if the deployment has failed."""
+    for warning in logs.read():
+        complain("warning", warning)
+    apps = serve.status().applications
+    for name, app in apps.items():
+        if app.status == ApplicationStatus.DEPLOY_FAILED:
+            details = [app.message, *(d.message for d in app.deployments.values())]
+            cause = logs.failure or "\n".join(filter(None, details))
+            raise PacelineError(f"{name} failed. {cause}\nLogs are in {logs.folder}")
+    return {name: app.status for name, app in apps.items()}
+
+
+def _wait_until_ready(
+    file: ConfigFile, schema: ServeDeploySchema, logs: RayLogs, signals: _Signals
+) -> None:
+    health = [f"{_address(schema, app.route_prefix)}/health" for app in file.apps]
+    started, shown = time.monotonic(), None
+    with out.status("", refresh_per_second=2) as spinner:
+        while not signals.count:
+            statuses = set(_follow(logs).values())
+            if logs.failure:  # Serve would try twice more, for minutes, to the same end
+                raise PacelineError(f"{logs.failure}\nLogs are in {logs.folder}")
+            if statuses == {ApplicationStatus.RUNNING} and (
+                schema.http_options.ssl_certfile or all(map(answers, health))
+            ):
+                return
+            if logs.stage != shown and not out.is_terminal:
+                say(shown := logs.stage)
+            spinner.update(Text(f"{logs.stage} ({time.monotonic() - started:.0f} s)"))
+            signals.sleep(1)
+
+
+def _print_welcome(file: ConfigFile, schema: ServeDeploySchema) -> None:
+    for app in file.apps:
+        address, model = _address(schema, app.route_prefix), app.config.served_name
+        message = {"role": "user", "content": "What is the capital of France?"}
+        body = shlex.quote(json.dumps({"model": model, "messages": [message]}))
+        say(f"\nServing {model} at {address}/v1. Try:\n")
+        say(f"  curl {address}/v1/chat/completions -H 'Content-Type: application/json' \\")
+        say(f"    -d {body}\n")
+        say(f"Watch K with `paceline top {address}`. Ctrl-C stops it.")

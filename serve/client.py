@@ -1,0 +1,82 @@
+"""What the commands that talk to a running endpoint share."""
+
+import os
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+from pydantic import ValidationError
+
+from drafting.faults import PacelineError
+from drafting.status import Status
+
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_TIMEOUT = httpx.Timeout(900, connect=10)
+
+
+def base_url(url: str) -> str:
+    """The server's root, from any form in which people have its address at hand."""
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parsed = httpx.URL(url)
+    except httpx.InvalidURL:
+        parsed = httpx.URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise PacelineError(f"{url!r} is no address; use one such as http://127.0.0.1:8000")
+    return url.rstrip("/").removesuffix("/speculation").removesuffix("/v1")
+
+
+def client_options(url: str) -> dict[str, Any]:
+    key = os.environ.get("VLLM_API_KEY")
+    return {
+        "base_url": base_url(url),
+        "headers": {"Authorization": f"Bearer {key}"} if key else {},
+        "timeout": _TIMEOUT,
+        "limits": httpx.Limits(max_connections=None, keepalive_expiry=2),
+        "trust_env": urlsplit(base_url(url)).hostname not in _LOOPBACK,  # no proxy for this machine
+    }
+
+
+def answers(url: str) -> bool:
+    try:
+        return httpx.get(url, timeout=5, trust_env=False).is_success
+    except httpx.HTTPError:
+        return False
+
+
+def unreachable(url: object, error: httpx.HTTPError) -> PacelineError:
+    return PacelineError(f"no answer from {url} ({error!r}); check the address and the server")
+
+
+def require_success(response: httpx.Response) -> None:
+    if not response.is_success:
+        cure = "; set VLLM_API_KEY" if response.status_code == 401 else ""
+        raise PacelineError(
+            f"{response.url} answered {response.status_code}: {response.text[:300]}{cure}"
+        )
+
+
+async def call(client: httpx.AsyncClient, method: str, path: str, body: Any = None) -> Any:
+    try:
+        response = await client.request(method, path, json=body)
+    except httpx.HTTPError as error:
+        raise unreachable(client.base_url, error) from None
+    require_success(response)
+    try:
+        return response.json()
+    except ValueError:
+        raise PacelineError(f"{response.url} did not answer in JSON; check the address") from None
+
+
+async def model_name(client: httpx.AsyncClient) -> str:
+    try:
+        return str((await call(client, "GET", "/v1/models"))["data"][0]["id"])
+    except (LookupError, TypeError):
+        raise PacelineError(f"{client.base_url} lists no model; check the address") from None
+
+
+async def speculation(client: httpx.AsyncClient) -> Status:
+    try:
+        return Status.model_validate(await call(client, "GET", "/speculation"))
+    except ValidationError:
+        raise PacelineError(f"{client.base_url} is not a Paceline endpoint") from None

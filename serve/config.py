@@ -1,0 +1,160 @@
+"""The schema of an application's `args`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, StringConstraints, field_validator
+
+from cluster.accelerators import Accelerator, accelerators, find_accelerator
+from cluster.placement import Demand
+from drafting.faults import suggest
+from drafting.fleet import Settings
+from drafting.methods import METHODS, canonical_method
+from drafting.spec import EngineSpec, Speculation
+from drafting.step import MAX_K
+
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Count = Annotated[int, Field(ge=1, le=4096, strict=True)]
+Length = Annotated[int, Field(ge=0, le=MAX_K, strict=True)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def _accelerator_name(name: str) -> str:
+    if found := find_accelerator(name):
+        return found.name
+    raise ValueError(suggest(name, accelerators()))
+
+
+class TargetConfig(Section):
+    model: Name
+    """A model's name on the Hugging Face hub, or a folder."""
+
+    accelerator: Name
+    """`cpu`, `MI355X`, `MI300X`, or any type that Ray knows."""
+
+    tensor_parallel_size: Count = 1
+    replicas: Count = 1
+
+    engine_args: dict[str, JsonValue] = {}
+    """Options of `vllm serve`."""
+
+    _known_accelerator = field_validator("accelerator")(_accelerator_name)
+
+
+class DrafterConfig(Section):
+    method: Name
+
+    model: Name | None = None
+    """The drafter's checkpoint. `ngram` and native `mtp` have none."""
+
+    num_speculative_tokens: Annotated[Length, Field(ge=1)] | None = None
+    """The largest K. Each method has a default."""
+
+    placement: Literal["colocated", "separate"] = "colocated"
+
+    replicas: Count = 1
+    """When separate."""
+
+    speculative_args: dict[str, JsonValue] = {}
+    """Further keys of vLLM's `--speculative-config`."""
+
+    int8: bool = True
+    """On a CPU with AVX-512, run a bfloat16 `draft_model` with 8-bit weights."""
+
+    @field_validator("method")
+    @classmethod
+    def _known_method(cls, name: str) -> str:
+        if canonical_method(name) not in METHODS:
+            raise ValueError(suggest(name, METHODS))
+        return canonical_method(name)
+
+    @field_validator("placement", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
+
+    @property
+    def max_k(self) -> int:
+        return self.num_speculative_tokens or METHODS[self.method].default_max_k
+
+
+class AutotuneConfig(Section):
+    enabled: bool = True
+    """When false, K stays at `num_speculative_tokens` unless it is pinned."""
+
+    lengths: Annotated[list[Length], Field(min_length=1, max_length=20)] | None = None
+    """The K values on offer. Each method has a default."""
+
+    max_time_per_token_ms: Annotated[float, Field(gt=0, strict=True)] | None = None
+    """Maximise throughput within this mean time between one request's tokens."""
+
+    state_path: Name | None = None
+    """A file in which to keep what was learned, for the next start."""
+
+
+class Config(Section):
+    target: TargetConfig
+    drafter: DrafterConfig | None = None
+    autotune: AutotuneConfig = AutotuneConfig()
+
+    @property
+    def accelerator(self) -> Accelerator:
+        return accelerators()[self.target.accelerator]
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        if not self.drafter:
+            return (0,)
+        if self.autotune.lengths:
+            return tuple(sorted(set(self.autotune.lengths)))
+        return METHODS[self.drafter.method].default_lengths(self.drafter.max_k)
+
+    @property
+    def served_name(self) -> str:
+        names = self.target.engine_args.get("served_model_name") or self.target.model
+        return str(names[0] if isinstance(names, list) else names)
+
+    def engine_spec(self) -> EngineSpec:
+        target, drafter = self.target, self.drafter
+        speculation = None
+        if drafter:
+            speculation = Speculation(
+                drafter.method,
+                drafter.model,
+                drafter.max_k,
+                self.lengths,
+                drafter.speculative_args,
+                drafter.int8,
+            )
+        return EngineSpec(
+            target.model,
+            self.accelerator.is_cpu,
+            target.tensor_parallel_size,
+            target.engine_args,
+            speculation,
+        )
+
+    def demand(self) -> Demand:
+        return Demand(self.accelerator, self.engine_spec().devices, self.target.replicas)
+
+    def fleet_settings(self) -> Settings:
+        if not (drafter := self.drafter):
+            return Settings()
+        return Settings(
+            method=drafter.method,
+            placement=drafter.placement,
+            max_k=drafter.max_k,
+            lengths=self.lengths,
+            tuning=self.autotune.enabled,
+            max_time_per_token_ms=self.autotune.max_time_per_token_ms,
+            state_path=self.autotune.state_path,
+            identity={
+                "target": self.target.model,
+                "tensor_parallel_size": str(self.target.tensor_parallel_size),
+                "method": drafter.method,
+                "drafter": drafter.model or "",
+                "placement": drafter.placement,
+            },
+        )

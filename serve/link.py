@@ -1,0 +1,148 @@
+"""A replica's side of the control loop: steps from its engine go up, and plans come down."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ray import serve
+from ray.exceptions import RayError
+
+from drafting.faults import PacelineError
+from drafting.fleet import Backup, Fleet, Pin, Replica, Reply, Report, Settings
+from drafting.plan import Plan
+from drafting.status import Status
+from drafting.step import Step
+from drafting.totals import Totals
+from serve.autotuner import AUTOTUNER
+
+if TYPE_CHECKING:
+    from drafting.engine.server import Engine
+
+logger = logging.getLogger("ray.serve")
+
+_EXCHANGE_SECONDS = 0.3
+_HEARTBEAT_SECONDS = 0.7
+_CALL_SECONDS = 1.5
+
+
+class AutotunerUnreachableError(Exception):
+    pass
+
+
+class Link:
+    """Two loops, so that neither a long step nor a lost Autotuner holds up the other side."""
+
+    def __init__(self, engine: "Engine", replica: Replica, settings: Settings) -> None:
+        self._engine = engine
+        self._replica = replica
+        self._settings = settings
+        self._actor: Any = None
+        self._in_sync = False
+        self._steps: list[Step] = []
+        self._totals = Totals()
+        self._pin = Pin()
+        self._backup: Backup | None = None
+        self._plan: Plan | None = None  # the next one for the engine
+        self._exchange_now, self._report_now = asyncio.Event(), asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._asked_at: float | None = None
+
+    async def start(self) -> None:
+        """Put the engine on the fleet's plan before it takes a request."""
+        self._plan = self._stand_in()[1].plan
+        await self._report()
+        await self._exchange()
+        self._tasks = [
+            asyncio.create_task(_repeat(self._exchange, self._exchange_now, _EXCHANGE_SECONDS)),
+            asyncio.create_task(_repeat(self._report, self._report_now, _HEARTBEAT_SECONDS)),
+        ]
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        with contextlib.suppress(Exception):  # the engine or the Autotuner may be gone already
+            await asyncio.wait_for(self._exchange(), _CALL_SECONDS)
+            await self._report()
+            await self._call("save")
+
+    @property
+    def unanswered_seconds(self) -> float:
+        """How long the engine's loop has kept the latest exchange waiting."""
+        return 0.0 if self._asked_at is None else time.monotonic() - self._asked_at
+
+    async def _exchange(self) -> None:
+        if self._engine.dead:
+            return
+        plan, self._plan, self._asked_at = self._plan, None, time.monotonic()
+        steps = await self._engine.exchange(plan)
+        self._asked_at = None
+        if steps:
+            self._totals += Totals.of(steps)
+            self._steps += steps
+            self._report_now.set()
+
+    async def _report(self) -> None:
+        steps, self._steps = self._steps, []
+        backup = None if self._in_sync else self._backup
+        try:
+            reply: Reply = await self._call(
+                "report", Report(self._replica, steps, self._totals, self._pin, backup)
+            )
+        except AutotunerUnreachableError:
+            return
+        self._in_sync = True
+        if reply.pin != self._pin:
+            self._exchange_now.set()
+        self._plan, self._pin, self._backup = reply.plan, reply.pin, reply.backup or self._backup
+
+    async def _call(self, method: str, *args: Any) -> Any:
+        try:
+            async with asyncio.timeout(_CALL_SECONDS):
+                if self._actor is None:
+                    self._actor = await asyncio.to_thread(serve.get_deployment_actor, AUTOTUNER)
+                return await getattr(self._actor, method).remote(*args)
+        except (RayError, TimeoutError, ValueError) as error:
+            if self._in_sync:
+                logger.warning("The Autotuner does not answer; keeping the last plan: %r", error)
+            # A restarted actor has a new handle, and needs its state back.
+            self._actor, self._in_sync = None, False
+            raise AutotunerUnreachableError from error
+
+    def _stand_in(self) -> tuple[Fleet, Reply]:
+        """The fleet as this replica last knew it."""
+        fleet = Fleet(replace(self._settings, state_path=None))
+        return fleet, fleet.report(Report(self._replica, [], self._totals, self._pin, self._backup))
+
+    async def status(self) -> Status:
+        if self._in_sync:  # otherwise a restarted Autotuner may not have its state back yet
+            with contextlib.suppress(AutotunerUnreachableError):
+                status: Status = await self._call("status")
+                return status
+        status = self._stand_in()[0].status()
+        status.autotuner = "unreachable"
+        status.warnings.append(
+            "The Autotuner does not answer. Replicas keep their last plan until Serve restarts it; "
+            "this is one replica's view."
+        )
+        return status
+
+    async def pin(self, k: int | None) -> Status:
+        outcome: Status | PacelineError = await self._call("pin", k)
+        if isinstance(outcome, PacelineError):
+            raise outcome
+        await self._report()  # from here on, this replica would restore the pin
+        return outcome
+
+
+async def _repeat(action: Any, sooner: asyncio.Event, seconds: float) -> None:
+    while True:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(sooner.wait(), seconds)
+        sooner.clear()
+        try:
+            await action()
+        except Exception:
+            logger.exception("Paceline's control loop failed once; serving goes on")

@@ -1,0 +1,22 @@
+"""Everything that can be checked about an application before it starts."""
+
+from drafting.engine.cpu import can_compile
+from drafting.engine.limits import installed_vllm, version_faults
+from drafting.engine.options import paceline_options
+from drafting.engine.process import option_faults
+from drafting.faults import Fault
+from serve.config import Config
+
+CHECKED = "PACELINE_CONFIG_CHECKED"
+"""Set by `paceline run` for the Ray that it starts, which then need not check again."""
+
+
+def engine_faults(config: Config) -> list[Fault]:
+    """Whether the vLLM that is installed here takes this config."""
+    faults = version_faults(installed_vllm())
+    if all(fault.level != "error" for fault in faults):
+        faults += option_faults(paceline_options(config.engine_spec()))
+    if config.accelerator.is_cpu and not can_compile():
+        slow = "without g++ and Python's headers the model is not compiled; install them for speed"
+        faults.append(Fault("", slow, "warning"))
+    return faults

@@ -1,6 +1,16 @@
 # A plain Ray Serve config: `paceline run config.yaml` or `serve run config.yaml`.
 http_options: {host: 127.0.0.1, port: 8000}
 
+# On a few cores, whatever Ray does in the background is taken from the model, so it does less.
+# Leave this out on a GPU cluster.
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "1"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "5000"
+      RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+      RAY_task_events_report_interval_ms: "0"
+
 applications:
   - name: chat
     import_path: serve.app:build

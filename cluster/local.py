@@ -4,17 +4,29 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address becomes 127.0.0.1
+    "REPORTER_UPDATE_INTERVAL_MS": "30000",
+    "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "2",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 """Ray reads these as it is imported, so they must be set before."""
 
 _OBJECT_STORE_BYTES = 256 << 20  # only small messages pass through it
+# One node has nobody to keep up to date, and on a CPU each wake-up of Ray's stalls the model.
+_LEISURELY = {
+    "raylet_report_resources_period_milliseconds": 2000,
+    "gcs_pull_resource_loads_period_milliseconds": 10_000,
+    "task_events_report_interval_ms": 0,
+    "event_stats": False,
+    "num_workers_soft_limit": 0,  # no idle workers
+    "memory_monitor_refresh_ms": 2000,
+    "kill_idle_workers_interval_ms": 2000,
+}
 
 
 @contextmanager
@@ -27,13 +39,15 @@ def local_ray(show_logs: bool) -> Iterator[Path]:
     if ray_constants.ENABLE_RAY_CLUSTER:
         raise RuntimeError("Ray was imported before LOCAL_ENVIRONMENT was set")
     # Even with include_dashboard=False, Ray 2.61 starts a dashboard process that asks the clouds'
-    # metadata addresses where it is. Serve does not need that process.
-    with patch.object(Node, "start_api_server"):
+    # metadata addresses where it is. Serve needs neither it nor the autoscaler.
+    unneeded = ["start_api_server", "start_monitor", *([] if show_logs else ["start_log_monitor"])]
+    with patch.multiple(Node, **dict.fromkeys(unneeded, DEFAULT)):
         context = ray.init(
             address="local",
             namespace="serve",
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
+            _system_config=_LEISURELY,
             log_to_driver=show_logs,
             logging_level=logging.INFO if show_logs else logging.ERROR,
         )

@@ -93,7 +93,9 @@ class Acceptance:
     def predict(self) -> tuple[Array, Array]:
         """The log of tokens a round for each K on offer, and the covariance of those logs."""
         n, mean = self._n, self._belief.mean
-        chance = (mean[None, :n] + mean[n + self._lengths, None]).clip(0.002, 0.998)  # [K, position]
+        chance = (mean[None, :n] + mean[n + self._lengths, None]).clip(
+            0.002, 0.998
+        )  # [K, position]
         within = np.arange(n)[None, :] < self._lengths[:, None]
         survival = chance.cumprod(axis=1) * within * self.coverage()
         tokens = 1 + survival.sum(axis=1)

@@ -21,6 +21,7 @@ _MEMORY_STEPS = 1_000_000
 _OUTLIER_SIGMAS = 3.5
 _SLOW_STEPS_TO_BELIEVE = 3
 _MIN_NOISE = 0.04
+_DRIFT_A_SECOND = 0.04
 
 
 class Cost:
@@ -57,8 +58,12 @@ class Cost:
         self.measured: Counter[tuple[int, int]] = Counter()
         """Timed steps seen, by band and K."""
 
-    def age(self, steps: int) -> None:
-        self._belief.age(steps)
+    def age(self, steps: Sequence[Step]) -> None:
+        self._belief.age(len(steps))
+        # A machine speeds up and slows down from second to second, at every K alike. Allowing for
+        # that, a K is judged against the steps around it, not those of a quieter minute.
+        seconds = sum(step.seconds for step in steps if step.timed)
+        self._belief.cov[:-1, :-1] += _DRIFT_A_SECOND**2 * min(seconds, 60)
 
     def observe(self, steps: Iterable[Step]) -> None:
         groups: defaultdict[tuple[int, int], list[Step]] = defaultdict(list)

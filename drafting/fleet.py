@@ -198,7 +198,7 @@ class Fleet:
         return next((m.replica.held for m in self._members.values() if m.replica.held), None)
 
     def _warnings(self) -> list[str]:
-        found = [text for pool in self._pools.values() for text in pool.tuner.explain().warnings]
+        found = [text for pool in self._pools.values() for text in pool.tuner.warnings()]
         found += filter(None, [self._held(), self._file and self._file.warning])
         return list(dict.fromkeys(found))
 
@@ -210,7 +210,9 @@ class Fleet:
 
     def status(self) -> Status:
         now, settings = self._clock(), self._settings
-        live = [m for name, m in self._members.items() if now - self._heard_at[name] < _SILENT_SECONDS]
+        live = [
+            m for name, m in self._members.items() if now - self._heard_at[name] < _SILENT_SECONDS
+        ]
         latest = max((member.worked_at for member in live), default=0.0)
         totals = sum(self._totals.values(), self._retired)
         overall = totals.overall

@@ -1,8 +1,11 @@
 """The frozen description of one engine, which `serve` builds from a config."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+_UNITS = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as vLLM reads them
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,8 @@ class EngineSpec:
 
     def whole_number(self, option: str, default: int) -> int:
         """An engine option that Paceline itself reads. vLLM's parser reports a malformed one."""
-        value = str(self.engine_args.get(option, default))
-        return int(value) if value.isdecimal() and int(value) else default
+        written = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(self.engine_args.get(option)))
+        return (int(float(written[1]) * _UNITS[written[2]]) if written else 0) or default
 
     @property
     def devices(self) -> int:

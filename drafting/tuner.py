@@ -57,7 +57,7 @@ class Tuner:
             return
         self._steps += len(steps)
         self._acceptance.age(len(steps))
-        self._cost.age(len(steps))
+        self._cost.age(steps)
         for k, group in counts.items():
             if self._acceptance.observe(k, group):
                 self._changed_at = self._steps
@@ -148,14 +148,17 @@ class Tuner:
             for k, length, time in zip(self.lengths, tokens, seconds, strict=True)
         ]
 
-    def explain(self) -> Insight:
-        """What the tuner believes at the latest batch size, and why it last changed K."""
+    def warnings(self) -> list[str]:
         warnings = self._watch.warnings()
         if not self._limit_is_met:
             warnings.append(
                 f"No K or batch size meets max_time_per_token_ms={self._limit_ms:g}; "
                 "serving as close to it as possible. Raise the limit or use faster hardware."
             )
+        return warnings
+
+    def explain(self) -> Insight:
+        """What the tuner believes at the latest batch size, and why it last changed K."""
         return Insight(
             steps=self._steps,
             batch_size=self._batch,
@@ -164,7 +167,7 @@ class Tuner:
             acceptance_by_position=self._acceptance.chances(self.lengths[-1]).cumprod().tolist(),
             predictions=self._predictions() if self._cost.measured else [],
             decisions=list(self._decisions),
-            warnings=warnings,
+            warnings=self.warnings(),
         )
 
     def remember(self) -> Memory:

@@ -12,7 +12,7 @@ from drafting.engine.limits import installed_vllm
 from drafting.faults import PacelineError, raise_errors
 from serve.args import read_args
 from serve.autotuner import AUTOTUNER, Autotuner
-from serve.preflight import CHECKED, engine_faults
+from serve.preflight import CHECKED, drafting_faults, engine_faults
 from serve.target import Target
 
 _DRAIN_SECONDS = 300
@@ -20,9 +20,10 @@ _DRAIN_SECONDS = 300
 
 def build(args: dict[str, Any]) -> serve.Application:
     config, faults = read_args(args)
-    # A head node may have no vLLM. Each replica checks its own.
-    if config and CHECKED not in os.environ and installed_vllm():
-        faults += engine_faults(config)
+    if config and CHECKED not in os.environ:
+        # A head node may have neither the models' folders nor vLLM. Each replica checks its own.
+        faults += drafting_faults(config, offline=True)
+        faults += engine_faults(config) if installed_vllm() else []
     try:
         raise_errors(faults)
     except PacelineError as error:

@@ -78,7 +78,9 @@ def _conflicts(config: Config, lost_drafter: bool) -> Iterator[Fault]:
 
     method = METHODS[drafter.method]
     if method.model == "required" and not drafter.model:
-        yield Fault("drafter.model", f"is missing; {method.title} needs a checkpoint's name or folder")
+        yield Fault(
+            "drafter.model", f"is missing; {method.title} needs a checkpoint's name or folder"
+        )
     if method.model == "none" and drafter.model:
         yield Fault("drafter.model", f"{method.title} has no model; remove it")
     if drafter.placement == "separate":
@@ -103,4 +105,6 @@ def _without_owned_options(config: Config) -> Config:
     """They are reported already, and vLLM's parser would only report them again."""
     args = config.target.engine_args
     kept = {key: args[key] for key in args if key.partition(".")[0] not in OWNED_OPTIONS}
-    return config.model_copy(update={"target": config.target.model_copy(update={"engine_args": kept})})
+    return config.model_copy(
+        update={"target": config.target.model_copy(update={"engine_args": kept})}
+    )

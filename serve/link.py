@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ray.serve")
 
-_EXCHANGE_SECONDS = 0.3
+_EXCHANGE_SECONDS = 0.35
 _HEARTBEAT_SECONDS = 0.7
 _CALL_SECONDS = 1.5
 

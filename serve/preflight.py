@@ -1,5 +1,6 @@
 """Everything that can be checked about an application before it starts."""
 
+from drafting.checks import Hardware, model_faults, setting_faults
 from drafting.engine.cpu import can_compile
 from drafting.engine.limits import installed_vllm, version_faults
 from drafting.engine.options import paceline_options
@@ -9,6 +10,13 @@ from serve.config import Config
 
 CHECKED = "PACELINE_CONFIG_CHECKED"
 """Set by `paceline run` for the Ray that it starts, which then need not check again."""
+
+
+def drafting_faults(config: Config, offline: bool) -> list[Fault]:
+    """Whether the target, the drafter and the hardware suit each other."""
+    spec, accelerator = config.engine_spec(), config.accelerator
+    hardware = Hardware(accelerator.name, accelerator.is_amd, accelerator.memory_gib)
+    return [*setting_faults(spec, hardware), *model_faults(spec, hardware, offline)]
 
 
 def engine_faults(config: Config) -> list[Fault]:

@@ -53,12 +53,11 @@ class Target:
         self._stalls = StallDetector()
         self._link = Link(self._engine, replica, config.fleet_settings())
         await self._link.start()
+        add_routes(self._engine.app, self._link, self._ailment)
+        self._engine.wrap(CancelAsDisconnect)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = self._engine.app
-        add_routes(app, self._link, self._ailment)
-        app.add_middleware(CancelAsDisconnect)
-        return app
+        return self._engine.app
 
     def _ailment(self) -> str | None:
         if self._engine.dead:

@@ -1,9 +1,4 @@
-"""A CPU worker whose draft model multiplies in 8-bit integers.
-
-Drafting a token reads every weight of the draft model once, so halving the weights nearly halves
-the time. The target is untouched and verifies every draft: rounding can cost acceptance, never a
-token.
-"""
+"""vLLM's CPU worker, with a faster draft model and a faster second start."""
 
 from typing import Any
 
@@ -11,45 +6,32 @@ import torch
 from vllm.logger import init_logger
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from drafting.engine.int8 import quantize
+from drafting.engine.options import INT8_DRAFTS
+
 logger = init_logger("vllm.paceline")
 
-# The kernel works on whole tiles.
-_TILE = 32
 
-
-class Int8DraftWorker(CPUWorker):
+class CpuWorker(CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        _reuse_compiled_models()
         super().load_model(*args, **kwargs)
         drafter = getattr(self.model_runner, "drafter", None)
-        if drafter is None or self.model_config.dtype != torch.bfloat16 or not _has_kernel():
-            return
-        count = sum(_quantize(layer) for layer in drafter.model.modules())
-        logger.info("Paceline: %d layers of the draft model run in int8", count)
+        wanted = self.vllm_config.additional_config.get(INT8_DRAFTS)
+        if wanted and drafter and self.model_config.dtype == torch.bfloat16:
+            logger.info("%d layers of the draft model run in int8", quantize(drafter.model))
 
 
-def _has_kernel() -> bool:
-    return bool(torch.cpu._is_avx512_bf16_supported()) and hasattr(
-        torch.ops._C, "int8_scaled_mm_with_quant"
-    )
+def _reuse_compiled_models() -> None:
+    """vLLM 0.32 saves the compiled model, and then compiles again at every start: after loading it
+    calls `finalize_loading`, which only the GPU backend's functions have or need."""
+    load = torch.compiler.load_compiled_function
 
+    def load_finalized(*args: Any, **kwargs: Any) -> Any:
+        loaded = load(*args, **kwargs)
+        function = loaded._artifacts.compiled_fn
+        if not hasattr(function, "finalize_loading"):
+            function.finalize_loading = lambda _config: None
+        return loaded
 
-def _quantize(layer: Any) -> bool:
-    """Swap one layer's matrix product for an int8 one, with a scale for each output channel."""
-    width = getattr(layer, "input_size_per_partition", getattr(layer, "embedding_dim", 0))
-    if not hasattr(layer, "cpu_linear") or not width or width % _TILE:
-        return False
-    # vLLM has already repacked the weight in its backend's own layout and dropped the original.
-    # Multiplying by the identity gives it back exactly, whichever backend that was.
-    weight = layer.cpu_linear(torch.eye(width, dtype=torch.bfloat16), layer.weight, None).T.float()
-    if weight.shape[0] % _TILE:
-        return False
-    scale = (weight.abs().amax(dim=1) / 127).clamp(min=1e-12)  # [outputs]
-    rounded = (weight / scale[:, None]).round().to(torch.int8).contiguous()
-    packed = torch.ops._C.convert_weight_packed(rounded)
-
-    def linear(x: Any, _weight: Any, bias: Any) -> Any:
-        y = torch.ops._C.int8_scaled_mm_with_quant(x, packed, scale, None, torch.bfloat16, True)
-        return y if bias is None else y + bias.to(y.dtype)
-
-    layer.cpu_linear = linear
-    return True
+    torch.compiler.load_compiled_function = load_finalized

@@ -8,6 +8,8 @@ from typing import Any
 from drafting.engine.graphs import capture_sizes, k_table
 from drafting.spec import EngineSpec, Speculation
 
+INT8_DRAFTS = "paceline_int8_drafts"
+
 _HTTP = "Ray Serve does the listening; set it under the top-level http_options"
 OWNED_OPTIONS = {
     "model": "set target.model instead",
@@ -53,6 +55,8 @@ def paceline_options(spec: EngineSpec) -> dict[str, Any]:
     options = plain_options(spec, drafter.max_k if drafter else 0)
     options["scheduler_cls"] = "drafting.engine.scheduler.create_scheduler"
     options.setdefault("max_num_seqs", spec.max_num_seqs)
+    if spec.on_cpu:
+        options.setdefault("worker_cls", "drafting.engine.cpu_worker.CpuWorker")
     if spec.devices > 1:
         # Inside a placement group vLLM would pick Ray, and ask again for the replica's own GPUs.
         options.setdefault("distributed_executor_backend", "mp")
@@ -61,10 +65,9 @@ def paceline_options(spec: EngineSpec) -> dict[str, Any]:
         options["speculative_config"]["num_speculative_tokens_per_batch_size"] = table
         if not spec.on_cpu:
             _capture_every_k(options, spec, drafter)
-        elif drafter.int8 and drafter.method == "draft_model" and "worker_cls" not in options:
-            options["worker_cls"] = "drafting.engine.cpu_worker.Int8DraftWorker"
-            # vLLM's key for compiled models covers this, but not the worker class.
-            options["additional_config.paceline_int8_drafts"] = 1
+        elif drafter.int8 and drafter.method == "draft_model":
+            # Here it also becomes part of vLLM's key for compiled models.
+            options[f"additional_config.{INT8_DRAFTS}"] = 1
     return options
 
 
@@ -78,7 +81,9 @@ def _capture_every_k(options: dict[str, Any], spec: EngineSpec, drafter: Specula
 
 def merge_dotted(options: Mapping[str, Any]) -> dict[str, Any]:
     """Fold `a.b: 1` into `a: {b: 1}`. On a command line, vLLM would let one replace the other."""
-    merged: dict[str, Any] = json.loads(json.dumps({k: v for k, v in options.items() if "." not in k}))
+    merged: dict[str, Any] = json.loads(
+        json.dumps({k: v for k, v in options.items() if "." not in k})
+    )
     for key in (key for key in options if "." in key):
         *parents, leaf = key.split(".")
         node = merged

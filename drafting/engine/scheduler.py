@@ -91,5 +91,7 @@ def _exchange(core: Any, plan: list[Any] | None) -> Any:
 def create_scheduler(*, vllm_config: Any, **kwargs: Any) -> PacedScheduler:
     """Given as `scheduler_cls`: vLLM decides on async scheduling only after that is named."""
     EngineCore.paceline_exchange = _exchange
-    scheduler = AsyncPacedScheduler if vllm_config.scheduler_config.async_scheduling else PacedScheduler
+    scheduler = (
+        AsyncPacedScheduler if vllm_config.scheduler_config.async_scheduling else PacedScheduler
+    )
     return scheduler(vllm_config=vllm_config, **kwargs)

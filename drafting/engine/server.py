@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 from vllm import SamplingParams
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
@@ -45,6 +46,11 @@ class Engine:
             await init_app_state(client, app.state, args, tasks)
             app.state.server = SimpleNamespace()  # vLLM asks its uvicorn to exit through this
             return cls(client, app, cleanup.pop_all())
+
+    def wrap(self, middleware: Callable[[ASGIApp], ASGIApp]) -> None:
+        """Add an outermost middleware. vLLM has built the stack, so `add_middleware` refuses."""
+        stack = self.app.middleware_stack or self.app.build_middleware_stack()
+        self.app.middleware_stack = middleware(stack)
 
     @property
     def device_name(self) -> str:

@@ -6,19 +6,19 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import islice
 from statistics import median
 
 import httpx
 
 from drafting.faults import PacelineError
 from serve.bench.counters import read_totals
-from serve.bench.prompts import Messages, Workload
+from serve.bench.prompts import Messages, Workload, in_turns
 from serve.bench.results import Phase
 from serve.client import client_options, model_name, require_success, speculation, unreachable
 
 _WARM_UP = [{"role": "user", "content": "Count from one to twenty in words."}]
-_SAMPLE_K_SECONDS = 2.0
+_SAMPLE_K_SECONDS = 3.0
 _COUNTS_SETTLE_SECONDS = 1.0
 
 
@@ -33,13 +33,8 @@ class Load:
 
     def phases(self) -> Iterator[tuple[str, int, list[Messages]]]:
         """The same for every arm. Each takes fresh prompts, for as long as there are any."""
-        streams = [(workload.name, cycle(workload.prompts)) for workload in self.workloads]
-        if not self.shift and len(streams) > 1:
-            turns = zip(*(prompts for _, prompts in streams), strict=True)
-            sources = [("mixed", (prompt for turn in turns for prompt in turn))]
-        else:
-            sources = [(name, (prompt for prompt in prompts)) for name, prompts in streams]
-        for name, prompts in sources:
+        for group in [[w] for w in self.workloads] if self.shift else [self.workloads]:
+            name, prompts = "mixed" if len(group) > 1 else group[0].name, in_turns(group)
             for level in self.levels:
                 yield name, level, list(islice(prompts, max(self.requests, self.rounds * level)))
 
@@ -82,10 +77,10 @@ async def _phase(
 
     async def sample_k() -> None:
         while is_paceline:
+            await asyncio.sleep(_SAMPLE_K_SECONDS)
             with contextlib.suppress(PacelineError):
                 k = (await speculation(client)).k
                 k_over_time.append((round(time.perf_counter() - started, 1), k))
-            await asyncio.sleep(_SAMPLE_K_SECONDS)
 
     sampler = asyncio.create_task(sample_k())
     streams = [asyncio.create_task(stream()) for _ in range(level)]

@@ -1,8 +1,9 @@
 """Reads prompt files: JSON Lines, or text with a prompt on each line."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,11 @@ def read_workloads(paths: Sequence[Path]) -> list[Workload]:
         else:
             raise PacelineError(f"{path} holds no .jsonl or .txt file; name a prompt file")
     return [Workload(file.stem, read_prompts(file)) for file in files]
+
+
+def in_turns(workloads: Sequence[Workload]) -> Iterator[Messages]:
+    """One prompt from each workload in turn, for ever."""
+    return chain.from_iterable(zip(*(cycle(w.prompts) for w in workloads), strict=True))
 
 
 def read_prompts(path: Path) -> list[Messages]:

@@ -36,7 +36,9 @@ def bench(subject: str, load: Load, k: str | None, json: Path | None, report: Pa
     path = Path(subject)
     for option, output in (("--json", json), ("--report", report)):
         if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
-            raise PacelineError(f"{option}: cannot write {output}; name a file in an existing folder")
+            raise PacelineError(
+                f"{option}: cannot write {output}; name a file in an existing folder"
+            )
         if output and output.resolve() == path.resolve():
             raise PacelineError(f"{option} would overwrite {subject}; name another file")
     # As for Ctrl-C, so that the server in hand is stopped.
@@ -114,7 +116,9 @@ def _save(results: Results, path: Path | None) -> None:
 
 
 def _print_progress(phase: Phase) -> None:
-    err.print(f"  {phase.workload} x {phase.concurrency}: {phase.output_tokens_per_second:.1f} tok/s")
+    err.print(
+        f"  {phase.workload} x {phase.concurrency}: {phase.output_tokens_per_second:.1f} tok/s"
+    )
 
 
 def results_table(results: Results) -> Table:

@@ -5,7 +5,7 @@ from pathlib import Path
 from drafting.faults import PacelineError
 from serve.cli.output import print_faults
 from serve.config_file import ConfigFile, read_config_file
-from serve.preflight import engine_faults
+from serve.preflight import drafting_faults, engine_faults
 
 
 def check_file(path: Path, offline: bool = False) -> ConfigFile:
@@ -13,8 +13,9 @@ def check_file(path: Path, offline: bool = False) -> ConfigFile:
     file = read_config_file(path)
     faults = list(file.faults)
     for app in file.apps:
-        faults += (file.locate(fault, app.index) for fault in engine_faults(app.config))
+        found = drafting_faults(app.config, offline) + engine_faults(app.config)
+        faults += (file.locate(fault, app.index) for fault in found)
     print_faults(faults)
     if errors := sum(fault.level == "error" for fault in faults):
-        raise PacelineError(f"{path} has {errors} fault{'s' * (errors > 1)}; nothing was started")
+        raise PacelineError(f"{path} has {errors} fault{'s' * (errors > 1)}; see above")
     return file

@@ -33,6 +33,26 @@ def run_command_line() -> None:
 
 
 @app.command()
+def init(
+    config: Annotated[Path, typer.Argument(help="The file to write.")] = Path("config.yaml"),
+    recipe: Annotated[str | None, typer.Option(metavar="NAME", help="Copy a ready config.")] = None,
+    recipes: Annotated[bool, typer.Option("--recipes", help="List the ready configs.")] = False,
+    from_vllm: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Convert a `vllm serve` command line.")
+    ] = None,
+    accelerator: Annotated[str | None, typer.Option(help="Such as cpu or MI300X.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite the file.")] = False,
+) -> None:
+    """Write a starting config."""
+    from serve.cli.init import init, list_recipes
+
+    if recipes:
+        say("\n".join(list_recipes()))
+    else:
+        init(config, recipe, from_vllm, accelerator, force)
+
+
+@app.command()
 def run(
     config: ConfigPath = Path("config.yaml"),
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="Listen here instead.")] = None,
@@ -90,3 +110,37 @@ def bench(
     levels = numbers("--concurrency", concurrency, 1, 4096)
     load = Load(read_workloads(prompts or []), levels, shift, max_tokens, requests, rounds)
     bench(subject, load, k, json, report)
+
+
+@app.command()
+def verify(
+    url: Url,
+    prompts: Annotated[
+        list[Path] | None, typer.Option(help="JSON Lines or text, or a folder of them.")
+    ] = None,
+    concurrency: Annotated[int, typer.Option(min=2, max=4096, help="Requests at once.")] = 8,
+    max_tokens: Annotated[int, typer.Option(min=2, help="Of each answer.")] = 48,
+    tolerance: Annotated[
+        float, typer.Option(min=0, help="The log-probability gap that counts as a near tie.")
+    ] = 0.3,
+    min_acceptance: Annotated[
+        float, typer.Option(min=0, max=1, help="The least share of first drafts accepted.")
+    ] = 0.2,
+) -> None:
+    """Prove, at each K, that a deployment returns the target's own tokens. It pins K meanwhile."""
+    from serve.bench.prompts import read_workloads
+    from serve.cli.verify import Standard, verify
+
+    standard = Standard(concurrency, max_tokens, tolerance, min_acceptance)
+    verify(url, read_workloads(prompts or []), standard)
+
+
+@app.command()
+def top(
+    url: Url = "http://127.0.0.1:8000",
+    once: Annotated[bool, typer.Option("--once", help="Print the view once and exit.")] = False,
+) -> None:
+    """Watch each replica's K, the tuner's predictions and its reasons."""
+    from serve.cli.top import top
+
+    top(url, once)

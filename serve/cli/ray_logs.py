@@ -10,7 +10,10 @@ _STAGES = (
     ("Initializing a V1 LLM engine", "Starting vLLM"),
     ("Starting to load model|Loading model from", "Loading the target, after any download"),
     ("Loading drafter model", "Loading the drafter"),
-    ("Warming up model|torch.compile", "Compiling; the result is kept for the next start"),
+    (
+        "Warming up model|Dynamo bytecode transform",
+        "Compiling; the result is kept for the next start",
+    ),
     ("Capturing .*graphs", "Capturing GPU graphs"),
     ("init engine .* took", "Warming up"),
 )

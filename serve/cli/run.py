@@ -82,7 +82,7 @@ def run(path: Path, port: int | None, verbose: bool) -> None:
         say(f"Ready after {time.monotonic() - started:.0f} s. Logs are in {folder}")
         _print_welcome(file, schema)
         while not signals.count:
-            signals.sleep(5)
+            signals.sleep(10)
             _follow(logs)
         say("Letting live requests finish. Press Ctrl-C again to stop at once.")
         client.delete_apps([app.name for app in schema.applications], blocking=False)

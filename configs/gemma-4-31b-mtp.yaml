@@ -1,0 +1,26 @@
+# google/gemma-4-31B-it with Gemma 4 MTP. Not run on a GPU by Paceline: use `paceline verify`.
+# Settings from the vLLM blog's study on AMD GPUs (AMD and Embedded LLM, August 2026).
+http_options: {host: 127.0.0.1, port: 8000}
+
+applications:
+  - name: chat
+    import_path: serve.app:build
+    args:
+      target:
+        model: google/gemma-4-31B-it
+        accelerator: MI355X  # or MI300X
+        tensor_parallel_size: 2
+        engine_args:
+          trust_remote_code: true
+          language_model_only: true
+          reasoning_parser: gemma4
+          enable_auto_tool_choice: true
+          tool_call_parser: gemma4
+          max_num_batched_tokens: 16384
+          max_model_len: 32768
+          # The study also used this template, which vLLM's ROCm image has:
+          # chat_template: /app/vllm/examples/tool_chat_template_gemma4.jinja
+      drafter:
+        method: mtp
+        model: google/gemma-4-31B-it-assistant
+        num_speculative_tokens: 4  # the largest K published

@@ -1,0 +1,26 @@
+# moonshotai/Kimi-K2.5 with DFlash. Not run on a GPU by Paceline: use `paceline verify`.
+# Settings from the vLLM blog's study on AMD GPUs (AMD and Embedded LLM, August 2026).
+http_options: {host: 127.0.0.1, port: 8000}
+
+applications:
+  - name: chat
+    import_path: serve.app:build
+    runtime_env:
+      env_vars:
+        VLLM_ROCM_USE_AITER: '1'
+        VLLM_ROCM_QUICK_REDUCE_QUANTIZATION: INT4
+    args:
+      target:
+        model: moonshotai/Kimi-K2.5
+        accelerator: MI355X  # or MI300X
+        tensor_parallel_size: 4
+        engine_args:
+          trust_remote_code: true
+          language_model_only: true
+          reasoning_parser: kimi_k2
+          enable_auto_tool_choice: true
+          tool_call_parser: kimi_k2
+      drafter:
+        method: dflash
+        model: z-lab/Kimi-K2.5-DFlash
+        num_speculative_tokens: 7  # the published best K

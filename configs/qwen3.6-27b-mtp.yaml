@@ -1,0 +1,21 @@
+# Qwen/Qwen3.6-27B with native MTP. Not run on a GPU by Paceline: use `paceline verify`.
+# Settings from the vLLM blog's study on AMD GPUs (AMD and Embedded LLM, August 2026).
+http_options: {host: 127.0.0.1, port: 8000}
+
+applications:
+  - name: chat
+    import_path: serve.app:build
+    runtime_env:
+      env_vars:
+        VLLM_USE_V2_MODEL_RUNNER: '1'
+    args:
+      target:
+        model: Qwen/Qwen3.6-27B
+        accelerator: MI355X  # or MI300X
+        tensor_parallel_size: 2
+        engine_args:
+          trust_remote_code: true
+          max_num_batched_tokens: 32768
+      drafter:
+        method: mtp
+        num_speculative_tokens: 5  # the largest K published

@@ -1,0 +1,26 @@
+# Qwen/Qwen3.6-35B-A3B with DFlash. Not run on a GPU by Paceline: use `paceline verify`.
+# Settings from the vLLM blog's study on AMD GPUs (AMD and Embedded LLM, August 2026).
+http_options: {host: 127.0.0.1, port: 8000}
+
+applications:
+  - name: chat
+    import_path: serve.app:build
+    runtime_env:
+      env_vars:
+        VLLM_ROCM_USE_AITER: '1'
+    args:
+      target:
+        model: Qwen/Qwen3.6-35B-A3B
+        accelerator: MI355X  # or MI300X
+        tensor_parallel_size: 2
+        engine_args:
+          trust_remote_code: true
+          reasoning_parser: qwen3
+          enable_auto_tool_choice: true
+          tool_call_parser: qwen3_xml
+          mm_encoder_tp_mode: data
+          max_num_batched_tokens: 16384
+      drafter:
+        method: dflash
+        model: z-lab/Qwen3.6-35B-A3B-DFlash
+        num_speculative_tokens: 7  # the published best K

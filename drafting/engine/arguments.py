@@ -90,7 +90,8 @@ def _text(value: Any) -> str:
 
 def _brief(error: Exception) -> str:
     if isinstance(error, ValidationError):
-        return "; ".join(f"is {e['input']!r}; {e['msg']}" for e in error.errors()[:1])
+        first = error.errors()[0]
+        return f"{' '.join([*map(str, first['loc']), 'is'])} {first['input']!r}; {first['msg']}"
     text = re.sub(r"^argument \S+: |\s*For further information.*|\s*\[type=.*", "", str(error))
     return " ".join(text.removeprefix("Error: ").split())
 

@@ -4,7 +4,8 @@ This runs in vLLM's engine process and never waits on anything. The replica call
 vLLM's own utility channel, which the engine serves between steps.
 """
 
-from dataclasses import astuple
+from dataclasses import fields
+from operator import attrgetter
 from typing import Any
 
 from vllm.logger import init_logger
@@ -15,8 +16,10 @@ from vllm.v1.engine.core import EngineCore
 from drafting.engine.limits import why_k_is_held
 from drafting.plan import Plan
 from drafting.recorder import Recorder
+from drafting.step import Step
 
 logger = init_logger("vllm.paceline")
+_as_tuple = attrgetter(*(field.name for field in fields(Step)))
 
 
 class _PlanLookup:
@@ -43,7 +46,7 @@ class PacedScheduler(Scheduler):
             self.recorder.follow(plan)
             wanted = plan.max_batch_size or self._admission_limit
             self.max_num_active_reqs: int = min(wanted, self._admission_limit)
-        return [astuple(step) for step in self.recorder.take()]
+        return list(map(_as_tuple, self.recorder.take()))
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         output = super().schedule(*args, **kwargs)

@@ -75,9 +75,9 @@ class Results(BaseModel):
                 ratio = ours.rate(level) / max(peer.rate(level) for peer in fixed)
                 parts.append(f"{ratio:.2f}x the best fixed K ({best})")
             if parts:
-                lines.append(f"At {level} stream{'s' * (level > 1)}: {', '.join(parts)}")
+                lines.append(f"At {level} stream{'s' * (level > 1)}: {'; '.join(parts)}")
         if peers and len(ours.phases) > 1:
-            ratios = ", ".join(f"{ours.mean_ratio(peer):.2f}x {peer.name}" for peer in peers)
+            ratios = "; ".join(f"{ours.mean_ratio(peer):.2f}x {peer.name}" for peer in peers)
             lines.append(f"Mean over the {len(ours.phases)} phases: {ratios}")
         return lines
 

@@ -13,7 +13,6 @@ from typing import Any
 import httpx
 
 from drafting.faults import PacelineError
-from drafting.status import Status
 from drafting.totals import Tally, Totals
 from serve.bench.prompts import Messages, Workload, in_turns
 from serve.cli.output import say
@@ -55,7 +54,7 @@ async def _verify(url: str, prompts: list[Messages], standard: Standard) -> None
                     k, "alone", [[p] for p in tokenized[:_ALONE_PROMPTS]]
                 )
                 together = await examiner.examine(k, "concurrent", [tokenized])
-                judge_acceptance(status, k, alone, together, standard.min_acceptance)
+                judge_acceptance(status.method, k, alone, together, standard.min_acceptance)
         finally:
             await call(client, "PUT", "/speculation", {"pinned": status.pinned})
 
@@ -131,9 +130,9 @@ def _gap(token: int, candidates: dict[str, dict[str, Any]]) -> tuple[float, str]
     return best["logprob"] - served["logprob"], choices
 
 
-def judge_acceptance(status: Status, k: int, alone: Tally, together: Tally, least: float) -> None:
+def judge_acceptance(method: str | None, k: int, alone: Tally, together: Tally, least: float) -> None:
     """Tokens are right whatever is accepted, so a broken drafter shows only here."""
-    if not k or status.method == "ngram":  # lookup rightly finds little in some texts
+    if not k or method == "ngram":  # lookup rightly finds little in some texts
         return
     if not any(alone.drafted) and not any(together.drafted):
         raise PacelineError(f"K={k}: no draft was verified; use prompts with longer answers")

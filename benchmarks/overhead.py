@@ -1,0 +1,85 @@
+"""What the control loop costs: `python -m benchmarks.overhead`.
+
+The engine's side is our real scheduler class on vLLM's real output types. The Autotuner's side is
+the real actor on a real Ray, with this process standing in for every replica.
+"""
+
+import os
+import time
+from dataclasses import replace
+
+import numpy as np
+import psutil
+
+from cluster.local import LOCAL_ENVIRONMENT, local_ray
+from drafting import Step, Tuner
+from drafting.fleet import Replica, Report, Settings
+from drafting.recorder import Recorder
+from drafting.totals import Totals
+
+LENGTHS = (0, 1, 2, 3, 4, 5, 6, 7)
+BATCH, REPLICAS, STEPS_A_SECOND, REPORT_SECONDS, LOAD_SECONDS = 256, 64, 100, 0.35, 14
+
+
+def microseconds_a_step() -> float:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.outputs import ModelRunnerOutput
+
+    from drafting.engine.scheduler import PacedScheduler
+
+    names = [f"chatcmpl-{n:032x}" for n in range(BATCH)]
+    scheduled = SchedulerOutput.make_empty()
+    scheduled.num_scheduled_tokens = dict.fromkeys(names, 4)
+    scheduled.scheduled_spec_decode_tokens = {name: [1, 2, 3] for name in names}
+    scheduled.scheduled_cached_reqs.num_computed_tokens = [500] * BATCH
+    sampled = [[7] * (1 + n % 4) for n in range(BATCH)]
+    result = ModelRunnerOutput(names, {name: n for n, name in enumerate(names)}, sampled)
+    scheduler = PacedScheduler.__new__(PacedScheduler)  # recording reads only these two
+    scheduler.requests, scheduler.recorder = dict.fromkeys(names), Recorder(3)
+    scheduler.recorder.follow(Tuner(LENGTHS).plan())
+
+    repeats, started = 4000, time.perf_counter()
+    for _ in range(repeats):
+        scheduler.recorder.scheduled(scheduler.recorder.plan.choose(BATCH))
+        scheduler.record(scheduled, result)
+    scheduler.exchange(None)
+    return 1e6 * (time.perf_counter() - started) / repeats
+
+
+def actor_load() -> str:
+    import ray
+
+    from serve.autotuner import Autotuner
+
+    rng = np.random.default_rng(0)
+
+    def step() -> Step:
+        batch, k = int(rng.integers(128, BATCH + 1)), int(rng.choice([3] * 18 + [2, 4]))
+        accepted = np.minimum(rng.geometric(0.3, batch) - 1, k).astype(np.uint8).tobytes()
+        return Step(k, 0.01 * rng.lognormal(0, 0.05), accepted, bytes([k]) * batch)
+
+    steps = [step() for _ in range(round(STEPS_A_SECOND * REPORT_SECONDS))]
+    report = Report(Replica("", "node", "MI355X"), steps, Totals.of(steps))
+    reports = [replace(report, replica=Replica(str(n), "node", "MI355X")) for n in range(REPLICAS)]
+    settings = Settings("eagle3", "colocated", LENGTHS[-1], LENGTHS, tuning=True)
+    with local_ray(show_logs=False):
+        actor = Autotuner.remote(settings)
+        process = psutil.Process(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())))
+        rounds, resident = round(LOAD_SECONDS / REPORT_SECONDS), []
+        started, cpu = time.monotonic(), sum(process.cpu_times()[:2])
+        for n in range(1, rounds + 1):
+            ray.get([actor.report.remote(report) for report in reports])
+            resident.append(process.memory_info().rss >> 20)
+            time.sleep(max(0, started + n * REPORT_SECONDS - time.monotonic()))
+        seconds = time.monotonic() - started
+        busy = (sum(process.cpu_times()[:2]) - cpu) / seconds
+    return (
+        f"{rounds * REPLICAS * len(steps) / seconds:,.0f} steps a second from {REPLICAS} replicas "
+        f"took {busy:.0%} of a core; {resident[rounds // 2]} MiB halfway, {resident[-1]} at the end"
+    )
+
+
+if __name__ == "__main__":
+    os.environ.update(LOCAL_ENVIRONMENT, VLLM_LOGGING_LEVEL="ERROR")
+    print(f"Autotuner: {actor_load()}")
+    print(f"Choosing and recording at batch {BATCH}: {microseconds_a_step():.0f} µs a step")

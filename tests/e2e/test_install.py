@@ -1,0 +1,64 @@
+"""Paceline as users install it: away from the checkout, on top of the locked environment."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+import yaml
+
+from serve.bench.arms import free_port
+from tests.servers import BIN, ROOT, Server
+from tests.tiny import args_for
+
+
+def run(*command, cwd=None):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def wheel(folder):
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=ROOT)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for words in (["init"], ["add", "."], ["commit", "-m", "Copy the working tree"]):
+        run(*git, *words)
+    return f"git+file://{folder}"
+
+
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.extended)])
+def test_an_installed_paceline_serves_its_starting_config(source, models, tmp_path):
+    home, scripts = tmp_path / "home", tmp_path / "env" / "bin"
+    home.mkdir()
+    venv.create(scripts.parent, symlinks=True)
+    # The locked packages, without the .pth file that points at the checkout.
+    site = next(scripts.parent.glob("lib/*/site-packages"))
+    (site / "locked.pth").write_text(sysconfig.get_path("purelib"))
+    install = ["pip", "install", "--no-config", "--no-deps", "--no-build-isolation", "--offline"]
+    run(BIN / "uv", *install, "--python", scripts / "python", source(tmp_path / "source"))
+    assert str(site) in run(scripts / "python", "-c", "import serve; print(serve)", cwd=home)
+
+    run(scripts / "paceline", "init", "recipe.yaml", "--recipe", "qwen3-8b-eagle3", cwd=home)
+    assert "eagle3" in (home / "recipe.yaml").read_text()
+    run(scripts / "paceline", "init", cwd=home)
+    document = yaml.safe_load((home / "config.yaml").read_text())
+    document["applications"][0]["args"] |= args_for(models, "draft_model", dtype="bfloat16")
+    (home / "config.yaml").write_text(yaml.safe_dump(document))
+
+    port = free_port()
+    server = Server([scripts / "paceline", "run", "--port", str(port)], home, port)
+    try:
+        server.wait_until_ready()
+        # In bfloat16 the draft model runs in int8 where it can, and must still be accepted.
+        run(scripts / "paceline", "verify", server.url, "--min-acceptance", 0.4, cwd=home)
+        run(scripts / "paceline", "bench", server.url, "--concurrency", 2, "--report", "r", cwd=home)
+        assert "Throughput against latency" in (home / "r").read_text()
+    finally:
+        server.kill()

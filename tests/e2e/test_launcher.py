@@ -1,0 +1,82 @@
+"""`paceline run`, from its start to its drain."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from serve.bench.arms import free_port
+from tests.servers import eventually, paceline, serving, write_config
+from tests.tiny import args_for
+
+
+def test_a_fleet_with_a_useless_drafter_from_start_to_ctrl_c(models, tmp_path, plain_text):
+    args = args_for(models, "useless")
+    args["target"]["replicas"] = 2
+    args["autotune"] = {"state_path": str(tmp_path / "state.json")}
+    with serving(tmp_path, args) as server:
+        eventually(lambda: f"curl {server.url}/v1/chat/completions" in server.log, 120)
+        assert eventually(lambda: len((s := server.status())["replicas"]) == 2 and s)["k"] > 0
+
+        # Everything listens on loopback, and the process that asks for cloud metadata is absent.
+        for process in server.descendants():
+            assert "dashboard.py" not in " ".join(process.cmdline())
+            for connection in process.net_connections():
+                for address in (connection.raddr, connection.laddr):
+                    assert not address or address.ip.endswith(("127.0.0.1", "::1")), process
+
+        def everyone_has_stopped_drafting():
+            with ThreadPoolExecutor() as pool:
+                texts = pool.map(lambda _: server.complete("Hi", 300).choices[0].text, range(4))
+                assert set(texts) == {plain_text("Hi", 300)}
+            replicas = server.status()["replicas"]
+            return all(r["k"] == 0 and r["tokens_per_second"] for r in replicas)
+
+        eventually(everyone_has_stopped_drafting, 90)
+        assert "collapsed" in server.status()["warnings"][0]
+        eventually(lambda: "warning: Acceptance has collapsed" in server.log)
+        done = paceline("verify", server.url, "--max-tokens", 20)
+        assert done.returncode == 1
+        assert "acceptance is unhealthy" in done.stderr
+
+        stream = server.complete("Hi", 1500, stream=True)
+        text = next(stream).choices[0].text
+        server.press_ctrl_c()
+        assert text + "".join(chunk.choices[0].text for chunk in stream) == plain_text("Hi", 1500)
+        assert server.process.wait(120) == 0
+        eventually(lambda: not server.descendants())
+        assert "Traceback" not in server.log
+    assert json.loads((tmp_path / "state.json").read_text())["by_hardware"]["cpu"]["costs"]
+
+
+def test_verify_fails_on_an_engine_that_accepts_wrong_drafts(models, tmp_path):
+    args = args_for(models, "draft_model")
+    args["drafter"]["speculative_args"] = {
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_length": 4,
+    }
+    with serving(tmp_path, args) as server:
+        done = paceline("verify", server.url)
+        assert done.returncode == 1
+        assert "K=0, concurrent" in done.stdout
+        assert "K=1, alone: first divergence at token" in done.stderr
+        assert "log-probability gap" in done.stderr
+        assert server.status()["pinned"] is None
+
+
+def test_an_engine_that_cannot_start_ends_the_run_with_the_cause(models, tmp_path):
+    too_much = 2 * psutil.virtual_memory().total
+    args = args_for(models, "draft_model", kv_cache_memory_bytes=too_much)
+    with serving(tmp_path, args, wait=False) as server:
+        eventually(lambda: not server.descendants() and server.process.poll() is not None, 300)
+        assert server.process.returncode == 1
+        assert "less than requested memory" in server.log
+        assert "Traceback" not in server.log
+
+
+def test_a_missing_gpu_is_refused_at_once(models, tmp_path):
+    args = args_for(models, "draft_model")
+    args["target"] |= {"accelerator": "MI355X", "tensor_parallel_size": 2}
+    done = paceline("run", write_config(tmp_path, args, free_port()))
+    assert done.returncode == 1
+    assert "1 x 2 MI355X GPUs are needed" in done.stderr

@@ -1,0 +1,145 @@
+"""Plain `serve run` with a drafter, through the `openai` client."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+
+from serve.bench.results import read_results
+from tests.servers import eventually, paceline, serving
+from tests.tiny import args_for
+
+PROMPT, TOKENS = "Tell me a story.", 1500
+
+
+@pytest.fixture(scope="module")
+def server(models, tmp_path_factory):
+    args = args_for(models, "draft_model")
+    args["autotune"] = {"lengths": [0, 2, 4]}
+    with serving(tmp_path_factory.mktemp("serve"), args, launcher="serve") as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def unpinned(server):
+    yield
+    eventually(lambda: server.http.put("/speculation", json={"pinned": None}).is_success, 90)
+
+
+def rounds(server, k):
+    return server.status()["by_k"].get(str(k), {}).get("rounds", 0)
+
+
+def test_k_changes_in_mid_stream_and_the_text_is_that_without_speculation(server, plain_text):
+    server.pin(1)
+    text, pins, before = "", [1, 0, 3], {k: rounds(server, k) for k in (0, 1, 3)}
+    for number, chunk in enumerate(server.complete(PROMPT, TOKENS, stream=True)):
+        text += chunk.choices[0].text
+        if pins and number % 40 == 0 and rounds(server, pins[0]) > before[pins[0]]:
+            pins.pop(0)
+            if pins:
+                assert server.pin(pins[0])["k"] == pins[0]
+    assert text == plain_text(PROMPT, TOKENS)
+    eventually(lambda: all(rounds(server, k) > count for k, count in before.items()))
+    status = server.status()
+    assert (status["method"], status["placement"]) == ("draft_model", "colocated")
+    assert 0 < status["accepted_tokens"] < status["drafted_tokens"]
+    assert 1 < status["mean_accepted_length"] < 5
+
+
+def test_chat_logprobs_and_json_schema(server):
+    ask = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
+    whole = server.openai.chat.completions.create(max_tokens=20, logprobs=True, **ask)
+    chunks = server.openai.chat.completions.create(max_tokens=20, stream=True, **ask)
+    assert "".join(c.choices[0].delta.content for c in chunks) == whole.choices[0].message.content
+    assert len(whole.choices[0].logprobs.content) == whole.usage.completion_tokens == 20
+
+    schema = {"type": "string", "enum": ["amber", "green"]}
+    form = {"type": "json_schema", "json_schema": {"name": "light", "schema": schema}}
+    answer = server.openai.chat.completions.create(max_tokens=50, response_format=form, **ask)
+    assert json.loads(answer.choices[0].message.content) in schema["enum"]
+    with pytest.raises(openai.BadRequestError):
+        server.complete(PROMPT, 5000)
+
+
+@pytest.mark.parametrize(
+    "body", ['{"pinned": 5}', '{"pinned": -1}', '{"pinned": true}', '{"pinned": "2"}', "{}", "{"]
+)
+def test_a_bad_pin_is_refused(server, body):
+    response = server.http.put("/speculation", content=body)
+    assert response.status_code == 400
+    assert "pinned" in response.json()["error"]["message"]
+    assert server.status()["pinned"] is None
+
+
+def test_bench_top_and_verify(server, tmp_path):
+    results, page = tmp_path / "results.json", tmp_path / "report.html"
+    options = ["--concurrency", "1,4", "--requests", 4, "--max-tokens", 30]
+    done = paceline("bench", f"{server.url}/v1", *options, "--json", results, "--report", page)
+    assert done.returncode == 0, done.stderr
+    for phase in read_results(results).arms[0].phases:
+        assert phase.output_tokens == 4 * 30
+    assert "Acceptance by K and position" in page.read_text()
+
+    view = paceline("top", server.url).stdout
+    assert server.status()["replicas"][0]["id"] in view
+    assert "Predicted tok/s" in view
+
+    server.pin(3)
+    done = paceline("verify", server.url, "--tolerance", 0.001)
+    assert done.returncode == 0, done.stderr
+    assert all(f"K={k}, {mode}" in done.stdout for k in (0, 2, 4) for mode in ("alone", "concurrent"))
+    assert server.status()["pinned"] == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_stops_its_generation(server, stream):
+    def finished():
+        lines = server.http.get("/metrics").text.splitlines()
+        running = next(line for line in lines if line.startswith("vllm:num_requests_running"))
+        made = next(line for line in lines if line.startswith("vllm:generation_tokens_total"))
+        return running.endswith(" 0.0") and [float(made.split()[-1])]
+
+    server.pin(0)
+    (before,) = eventually(finished)
+    body = {"model": "tiny", "prompt": "a", "max_tokens": 2000, "ignore_eos": True, "n": 8}
+    if stream:
+        with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
+            next(response.iter_lines())
+    else:
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post("/v1/completions", json=body, timeout=1)
+    (after,) = eventually(lambda: (count := finished()) and count[0] > before and count, 100)
+    assert after - before < 8 * 2000
+
+
+def test_killing_the_autotuner_loses_nothing(server, plain_text):
+    server.complete(PROMPT, 600)
+    server.pin(2)
+    before = server.status()
+    (actor,) = server.named("ray::Autotuner")
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(server.complete, PROMPT, TOKENS)
+        actor.kill()
+        meanwhile = server.status()
+        assert answer.result().choices[0].text == plain_text(PROMPT, TOKENS)
+    assert (meanwhile["autotuner"], meanwhile["pinned"]) == ("unreachable", 2)
+
+    after = eventually(lambda: (s := server.status())["autotuner"] == "tuning" and s, 90)
+    assert after["pinned"] == 2
+    assert after["drafted_tokens"] > before["drafted_tokens"]
+    assert after["tuners"]["cpu"]["steps"] < before["tuners"]["cpu"]["steps"]
+    assert len(after["tuners"]["cpu"]["predictions"]) == 3
+
+
+def test_health_fails_while_the_engine_is_frozen(server):
+    (engine,) = server.named("VLLM::EngineCore")
+    engine.send_signal(signal.SIGSTOP)
+    try:
+        eventually(lambda: server.http.get("/health").status_code == 503, 40)
+    finally:
+        engine.send_signal(signal.SIGCONT)
+    eventually(lambda: server.http.get("/health").status_code == 200, 120)

@@ -1,0 +1,26 @@
+import os
+
+import numpy as np
+
+
+def interpret_triton():
+    """Let the V2 runner, which GPUs use, run its Triton kernels on the CPU."""
+    os.environ.update(TRITON_INTERPRET="1", VLLM_USE_V2_MODEL_RUNNER="1")
+    import triton.backends
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    class AbsentDriver:
+        is_active = staticmethod(lambda: False)
+
+    # vLLM uses Triton on a CPU only if a backend has this name.
+    triton.backends.backends["cpu"] = triton.backends.Backend(compiler=None, driver=AbsentDriver)
+
+    # The interpreter forgets that a scalar comparison is boolean when it broadcasts one.
+    splat = InterpreterBuilder.create_splat
+
+    def typed_splat(builder, shape, scalar):
+        is_bool = scalar.data.dtype == np.bool_
+        return splat(builder, shape, TensorHandle(scalar.data, tl.int1) if is_bool else scalar)
+
+    InterpreterBuilder.create_splat = typed_splat

@@ -1,0 +1,102 @@
+"""Runs real vLLM in this one process, with K changing at every step, and prints what happened.
+
+A process for each scenario, since vLLM picks its model runner as it loads.
+"""
+
+import itertools
+import json
+import os
+import sys
+from collections import Counter
+
+import numpy as np
+
+from drafting import Plan, Step
+from drafting.engine.cpu import cpu_environment, usable_cores
+from drafting.engine.options import paceline_options
+from drafting.totals import Totals
+from serve.config import Config
+from tests.engine.interpreter import interpret_triton
+
+RESULT = "RESULT "
+K_CYCLE = (4, 0, 2, 3, 0, 0, 1, 4, 3)
+
+
+def prompts():
+    """Long enough to be chunked. Each repeats itself, so that n-gram lookup has something to find."""
+    rng = np.random.default_rng(1)
+    return [rng.integers(0, 500, length).tolist() * 2 for length in (4, 13, 20, 27)]
+
+
+class Restless(Plan):
+    cycle = itertools.cycle(K_CYCLE)
+
+    def choose(self, batch_size):
+        return next(self.cycle)
+
+
+def start(args, runner):
+    spec = Config.model_validate(args).engine_spec()
+    options = paceline_options(spec)
+    cores = usable_cores()[: spec.devices]
+    os.environ.update(cpu_environment(options, os.environ, cores, spec.devices))
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    if runner == "V2":
+        interpret_triton()
+    from vllm import EngineArgs, LLMEngine
+
+    from drafting.engine.arguments import Arguments
+
+    engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(Arguments().parse(options)))
+    assert engine.vllm_config.use_v2_model_runner == (runner == "V2")
+    return engine
+
+
+def generate(engine, requests, ids=itertools.count()):  # noqa: B008
+    from vllm import SamplingParams
+
+    names, outputs = [], {}
+    for prompt, sampling in requests:
+        names.append(str(next(ids)))
+        params = SamplingParams(ignore_eos=True, **sampling)
+        engine.add_request(names[-1], {"prompt_token_ids": prompt}, params)
+    while engine.has_unfinished_requests():
+        outputs |= {output.request_id: output for output in engine.step()}
+    return [list(outputs[name].outputs[0].token_ids) for name in names]
+
+
+def main(args, runner, samples=0):
+    engine = start(args, runner)
+    scheduler = engine.engine_core.engine_core.scheduler
+    scheduler.exchange(Restless.fixed(0))
+    greedy = {"temperature": 0, "max_tokens": 48}
+    result = {"tokens": generate(engine, [(prompt, greedy) for prompt in prompts()])}
+
+    steps = [Step(*fields) for fields in scheduler.exchange(None)]
+    overall = Totals.of(steps).overall
+    metrics = {metric.name.removeprefix("vllm:"): metric for metric in engine.get_metrics()}
+    result |= {
+        "verified_k": Counter(max(step.drafted) for step in steps if step.drafted),
+        "prefill_steps": sum(step.prefill_tokens > 0 for step in steps),
+        "preemptions": metrics["num_preemptions"].value,
+    }
+    if "drafter" in args:
+        result["ours"] = [overall.drafted[0], sum(overall.drafted), list(overall.accepted)]
+        result["vllm"] = [
+            metrics["spec_decode_num_drafts"].value,
+            metrics["spec_decode_num_draft_tokens"].value,
+            metrics["spec_decode_num_accepted_tokens_per_pos"].values,
+        ]
+    if samples:
+        # top_k keeps the outcomes few enough to count.
+        sampled = {"temperature": 1, "top_k": 3, "max_tokens": 4}
+        seeds = range(samples * bool(overall.drafted), samples * (1 + bool(overall.drafted)))
+        result["samples"] = generate(engine, [([5, 6, 7], sampled | {"seed": s}) for s in seeds])
+        tally = Totals.of(Step(*fields) for fields in scheduler.exchange(None)).overall
+        result["sampled_drafts"] = [sum(tally.accepted), sum(tally.drafted)]
+    print("\n" + RESULT + json.dumps(result), flush=True)
+    engine.engine_core.shutdown()
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

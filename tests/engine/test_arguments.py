@@ -1,0 +1,85 @@
+"""Options through vLLM's own parser."""
+
+import pytest
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from drafting.checks import ROCM_ATTENTION_BACKENDS
+from drafting.engine.arguments import Arguments
+from drafting.engine.options import paceline_options
+from serve import preflight
+from serve.cli.check import check_file
+from serve.cli.init import list_recipes
+from tests.servers import ROOT, paceline, write_config
+from tests.tiny import args_for
+
+
+@pytest.fixture(scope="module")
+def arguments():
+    return Arguments()
+
+
+@pytest.mark.parametrize("path", [ROOT / "config.yaml", *list_recipes().values()], ids=lambda p: p.stem)
+def test_recipes_pass_the_offline_check_and_vllms_parser(path, arguments, monkeypatch):
+    monkeypatch.setattr(preflight, "option_faults", arguments.faults)  # the same, in this process
+    config = check_file(path, offline=True).apps[0].config
+    parsed = arguments.parse(paceline_options(config.engine_spec()))
+    assert parsed.model == config.target.model
+    assert parsed.speculative_config["num_speculative_tokens"] == config.drafter.max_k
+    assert parsed.speculative_config.items() >= config.drafter.speculative_args.items()
+
+
+def test_every_shape_of_option_arrives(arguments):
+    parsed = arguments.parse(
+        {
+            "enable_prefix_caching": False,
+            "served_model_name": ["a", "b"],
+            "allowed_origins": ["http://a"],
+            "middleware": ["a.b", "c.d"],
+            "max_model_len": "4K",
+            "hf_overrides": {"Key": 1},
+            "hf_overrides.other": [2],
+            "dtype": "Float32",
+        }
+    )
+    assert parsed.enable_prefix_caching is False
+    assert (parsed.served_model_name, parsed.allowed_origins) == (["a", "b"], ["http://a"])
+    assert parsed.middleware == ["a.b", "c.d"]
+    assert (parsed.max_model_len, parsed.dtype) == (4096, "float32")
+    assert parsed.hf_overrides == {"Key": 1, "other": [2]}
+
+
+@pytest.mark.parametrize(
+    ("options", "key", "told"),
+    [
+        ({"max_model_lne": 1}, "max_model_lne", "'max_model_len'"),
+        ({"max_model": 1}, "max_model", "'max_model_len'"),
+        ({"dtype": "flaot32"}, "dtype", "'float32'"),
+        ({"max_num_seqs": "many"}, "max_num_seqs", "many"),
+        ({"gpu_memory_utilization": 90}, "gpu_memory_utilization", "1"),
+        ({"enforce_eager": "sure"}, "enforce_eager", "true or false"),
+        ({"compilation_config": {"mdoe": 1}}, "compilation_config", "mdoe"),
+        ({"enable_auto_tool_choice": True}, "engine_args", "tool-call-parser"),
+        ({"speculative_config": {"prompt_lookup_mx": 2}}, "lookup_mx", "'prompt_lookup_max'"),
+        ({"speculative_config": {"prompt_lookup_max": 0}}, "args.prompt_lookup_max", "1"),
+    ],
+)
+def test_wrong_options(arguments, options, key, told):
+    (fault,) = arguments.faults(options)
+    assert fault.key.endswith(key)
+    assert told in fault.message
+
+
+def test_the_rocm_backends_are_vllms():
+    assert set(ROCM_ATTENTION_BACKENDS) <= AttentionBackendEnum.__members__.keys()
+
+
+def test_run_refuses_every_fault_before_it_starts_anything(models, tmp_path):
+    args = args_for(models, "eagle3", max_model_lne=5)
+    args["target"]["replica"] = 2
+    args["drafter"]["method"] = "dflash"
+    done = paceline("run", write_config(tmp_path, args))
+    assert done.returncode == 1
+    for told in ("'max_model_len'", "'replicas'", "set method: eagle3", "3 faults"):
+        assert told in done.stderr
+    assert "Traceback" not in done.stderr
+    assert "Starting" not in done.stdout

@@ -1,0 +1,182 @@
+"""What only GPUs run, as far as it runs without one: graph planning and the async scheduler."""
+
+from collections import deque
+
+import pytest
+import torch
+from vllm import EngineArgs, SamplingParams
+from vllm.config import CUDAGraphMode
+from vllm.platforms import current_platform
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.gpu import cudagraph_utils
+
+from drafting import Plan, Step
+from drafting.engine.arguments import Arguments
+from drafting.engine.limits import why_k_is_held
+from drafting.engine.options import paceline_options
+from drafting.engine.scheduler import create_scheduler
+from drafting.recorder import Recorder
+from serve.config import Config
+from tests.tiny import args_for
+
+
+def gpu_config(models, pair="eagle3", max_k=4, **engine_args):
+    """vLLM's config from the options that a GPU would get."""
+    args = args_for(models, pair, max_k=max_k, enable_prefix_caching=False, **engine_args)
+    args["target"]["accelerator"] = "MI355X"
+    spec = Config.model_validate(args).engine_spec()
+    parsed = Arguments().parse(paceline_options(spec))
+    return spec, parsed, EngineArgs.from_cli_args(parsed).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("pair", "max_k", "engine_args"),
+    [
+        ("eagle3", 5, {"max_num_batched_tokens": 8192}),
+        ("dflash", 15, {"max_num_batched_tokens": 16384}),
+        ("native_mtp", 7, {"max_num_batched_tokens": 1000, "max_num_seqs": 203}),
+    ],
+)
+def test_every_k_has_a_full_graph_at_every_batch_size(models, monkeypatch, pair, max_k, engine_args):
+    spec, parsed, config = gpu_config(models, pair, max_k, **engine_args)
+    # Undo what the CPU platform did, and let vLLM size the graphs as it would on a GPU.
+    compilation = config.compilation_config
+    config.model_config.enforce_eager = False
+    compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+    compilation.cudagraph_capture_sizes = parsed.cudagraph_capture_sizes
+    compilation.max_cudagraph_capture_size = None
+    config._set_cudagraph_sizes()
+
+    class OnlyRank:
+        is_first_rank = is_last_rank = True
+
+    monkeypatch.setattr(cudagraph_utils, "get_pp_group", OnlyRank)
+    monkeypatch.setattr(type(current_platform), "get_global_graph_pool", lambda _: None)
+    manager = cudagraph_utils.CudaGraphManager(
+        config, torch.device("cpu"), compilation.cudagraph_mode, max_k + 1
+    )
+    manager._graphs_captured = True
+    for k in spec.speculation.lengths:
+        fullest = min(spec.max_num_seqs, engine_args["max_num_batched_tokens"] // (k + 1))
+        for batch in range(1, fullest + 1):
+            graph = manager.dispatch(batch, batch * (k + 1), k + 1, 0)
+            assert graph.cg_mode == CUDAGraphMode.FULL, (k, batch)
+            assert graph.num_reqs <= max(batch + 8, 1.15 * batch)
+
+
+class Script(Plan):
+    def choose(self, batch_size):
+        return self.ks.popleft() if len(self.ks) > 1 else self.ks[0]
+
+
+class Pipeline:
+    """vLLM's async loop, two steps deep, around a GPU whose outputs and times follow a formula.
+
+    A step's result is ready once it is verified. The drafting for the next step follows it.
+    """
+
+    def __init__(self, models, ks):
+        config = gpu_config(models)[2]
+        config.scheduler_config.async_scheduling = True
+        config.cache_config.num_gpu_blocks = 100
+        register_all_kvcache_specs(config)
+        layer = FullAttentionSpec(block_size=128, num_kv_heads=1, head_size=1, dtype=torch.float32)
+        self.scheduler = create_scheduler(
+            vllm_config=config,
+            kv_cache_config=KVCacheConfig(100, [], [KVCacheGroupSpec(["layer"], layer)]),
+            structured_output_manager=StructuredOutputManager(config),
+            block_size=128,
+        )
+        self.now, self.drafting, self.queue = 0.0, 0.0, deque()
+        self.scheduler.recorder = Recorder(4, clock=lambda: self.now)
+        self.plan = Script.fixed(0)
+        self.plan.ks = deque(ks)
+        self.scheduler.exchange(self.plan)
+
+    @staticmethod
+    def round_seconds(k):
+        return 10 + k + 100 * k
+
+    def add(self, name, max_tokens=500):
+        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
+        self.scheduler.add_request(Request(name, [1] * 20, params, None))
+
+    def run(self, results):
+        for _ in range(results):
+            while len(self.queue) < 2 and self.scheduler.has_requests():
+                self.queue.append(self.scheduler.schedule())
+            if self.queue:
+                self.finish(self.queue.popleft())
+        return [Step(*fields) for fields in self.scheduler.exchange(None)]
+
+    def finish(self, scheduled):
+        names, drafts = list(scheduled.num_scheduled_tokens), scheduled.scheduled_spec_decode_tokens
+        # A request's name is the most that it accepts.
+        sampled = [[7] * (1 + min(int(name), len(drafts.get(name, ())))) for name in names]
+        if names:
+            prompts = 1000 * len(scheduled.scheduled_new_reqs)
+            self.now += self.drafting + 10 + max(map(len, drafts.values()), default=0) + prompts
+            self.drafting = 100 * scheduled.num_spec_tokens_to_schedule + prompts
+        index = {name: n for n, name in enumerate(names)}
+        self.scheduler.update_from_output(scheduled, ModelRunnerOutput(names, index, sampled))
+
+
+def test_async_steps_get_their_own_k_acceptance_and_time(models):
+    ks = [3, 3, 3, 0, 0, 0, 4, 1, 1, 1, 2, 2, 2]
+    pipeline = Pipeline(models, ks)
+    assert isinstance(pipeline.scheduler, AsyncScheduler)
+    pipeline.add("1")
+    pipeline.add("9")
+    prefill, *steps = pipeline.run(len(ks))
+    assert (prefill.prefill_tokens, prefill.timed) == (40, False)
+    assert [step.k for step in steps] == ks[:-1]  # drafted in one step, verified in the next
+    for step in steps:
+        assert list(step.accepted) == [min(1, step.k), step.k]
+        assert list(step.drafted) == [step.k] * 2
+    timed = [(step.k, step.seconds) for step in steps if step.timed]
+    assert timed == [(k, pipeline.round_seconds(k)) for k in (3, 0, 0, 1, 1, 2, 2)]
+
+
+def test_async_prefill_and_idleness_reach_no_timed_step(models):
+    pipeline = Pipeline(models, [2])
+    pipeline.add("1", max_tokens=12)
+    steps = pipeline.run(3)
+    pipeline.add("2", max_tokens=12)
+    steps += pipeline.run(20)
+    assert not pipeline.scheduler.has_requests()
+    pipeline.now += 1e6
+    pipeline.add("0", max_tokens=6)
+    steps += pipeline.run(20)
+    assert {step.seconds for step in steps if step.timed} == {pipeline.round_seconds(2)}
+    assert max(step.seconds for step in steps) < 1e6
+
+
+def test_a_request_aborted_in_flight_is_not_counted(models):
+    pipeline = Pipeline(models, [2])
+    pipeline.add("1")
+    pipeline.add("2")
+    pipeline.run(3)
+    pipeline.scheduler.finish_requests("2", RequestStatus.FINISHED_ABORTED)
+    assert [list(step.accepted) for step in pipeline.run(2)] == [[1], [1]]
+
+
+def test_a_plans_batch_limit_holds_requests_back(models):
+    pipeline = Pipeline(models, [2])
+    pipeline.plan.max_batch_size = 2
+    pipeline.scheduler.exchange(pipeline.plan)
+    for name in "123":
+        pipeline.add(name)
+    assert len(pipeline.run(4)[-1].accepted) == 2
+    pipeline.scheduler.exchange(Plan.fixed(2))
+    assert len(pipeline.run(4)[-1].accepted) == 3
+
+
+def test_k_is_held_under_data_parallelism_and_for_hybrids_on_a_cpu(models):
+    assert why_k_is_held(gpu_config(models)[2]) is None
+    assert "data-parallel" in why_k_is_held(gpu_config(models, data_parallel_size=2)[2])
+    assert "hybrid" in why_k_is_held(gpu_config(models, "hybrid", dtype="bfloat16")[2])

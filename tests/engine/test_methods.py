@@ -1,0 +1,118 @@
+"""Every method on real vLLM, on both model runners, while K changes at every step."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.engine.scenario import K_CYCLE, RESULT
+from tests.servers import ROOT
+from tests.tiny import PAIRS, args_for
+
+METHODS = ["draft_model", "ngram", "native_mtp", "gemma4_mtp", "eagle3", "dflash", "dspark"]
+CASES = [(m, runner) for m in METHODS for runner in ("V1", "V2") if (m, runner) != ("dspark", "V1")]
+SAMPLES = 1500
+# A cache too small for all four requests, and a token budget smaller than most prompts.
+CRAMPED = {
+    "max_model_len": 128,
+    "block_size": 32,
+    "num_gpu_blocks_override": 10,
+    "max_num_batched_tokens": 32,
+    "max_num_seqs": 6,
+    "enable_prefix_caching": False,
+}
+
+
+def run(args, runner="V1", samples=0):
+    job = json.dumps({"args": args, "runner": runner, "samples": samples})
+    command = [sys.executable, "-m", "tests.engine.scenario", job]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=500)
+    assert RESULT in done.stdout, done.stdout[-4000:] + done.stderr[-4000:]
+    return json.loads(done.stdout.partition(RESULT)[2].splitlines()[0])
+
+
+class Runs:
+    """Starts the scenarios of the selected tests two at a time, and shares their results."""
+
+    def __init__(self, models):
+        self.models, self.pool, self.started = models, ThreadPoolExecutor(2), {}
+
+    def start(self, pair, runner):
+        """The runs without speculation and with it."""
+        target = PAIRS[pair][0]
+        cramped = CRAMPED | ({"num_gpu_blocks_override": 16} if target == "gemma4" else {})
+        if target not in self.started:
+            plain = args_for(self.models, pair, speculate=False, **cramped)
+            self.started[target] = self.pool.submit(
+                run, plain, "V1", SAMPLES * (target == "target")
+            )
+        if (pair, runner) not in self.started:
+            samples = SAMPLES * ((pair, runner) == ("eagle3", "V1"))
+            args = args_for(self.models, pair, **cramped)
+            self.started[pair, runner] = self.pool.submit(run, args, runner, samples)
+        return self.started[target], self.started[pair, runner]
+
+    def results(self, pair, runner):
+        return [future.result() for future in self.start(pair, runner)]
+
+
+@pytest.fixture(scope="module")
+def runs(models, request):
+    runs = Runs(models)
+    for item in request.session.items:
+        if item.module is request.module and hasattr(item, "callspec"):
+            runs.start(**item.callspec.params)
+    yield runs
+    runs.pool.shutdown(cancel_futures=True)
+
+
+@pytest.mark.parametrize(("pair", "runner"), CASES)
+class TestMethod:
+    def test_text_is_the_targets_own(self, runs, pair, runner):
+        plain, paced = runs.results(pair, runner)
+        assert paced["tokens"] == plain["tokens"]
+        assert {int(k) for k in paced["verified_k"]} == set(K_CYCLE)
+        assert paced["preemptions"] > 0
+        assert paced["prefill_steps"] > len(paced["tokens"])
+
+    def test_counts_agree_with_vllm(self, runs, pair, runner):
+        _, paced = runs.results(pair, runner)
+        _, drafted, accepted = paced["ours"]
+        assert 0 < sum(accepted) < drafted
+        assert paced["ours"] == paced["vllm"]
+
+
+def standard_score(first, second):
+    """A two-sample chi-squared over whole continuations, in standard deviations from its mean."""
+    a, b = (Counter(map(tuple, samples)) for samples in (first, second))
+    cells = [(a[o], b[o]) for o in a.keys() | b.keys() if a[o] + b[o] >= 10]
+    cells.append((len(first) - sum(x for x, _ in cells), len(second) - sum(y for _, y in cells)))
+    statistic = sum((x - y) ** 2 / (x + y) for x, y in cells if x + y)
+    freedom = len(cells) - 1
+    assert freedom > 15
+    return (statistic - freedom) / (2 * freedom) ** 0.5
+
+
+def test_sampling_keeps_the_targets_distribution(runs):
+    plain, paced = runs.results("eagle3", "V1")
+    accepted, drafted = paced["sampled_drafts"]
+    assert 0.05 * drafted < accepted < drafted
+    assert standard_score(plain["samples"], paced["samples"]) < 3.5
+
+    # The test has the power to see a verifier that lets the likeliest drafts through too often.
+    likeliest = Counter(map(tuple, paced["samples"])).most_common(1)[0][0]
+    biased = [likeliest if n % 6 == 0 else s for n, s in enumerate(paced["samples"])]
+    assert standard_score(plain["samples"], biased) > 3.5
+
+
+def test_tensor_parallel_target(runs, models):
+    args = args_for(models, "eagle3", **CRAMPED)
+    args["target"]["tensor_parallel_size"] = 2
+    plain, _ = runs.results("eagle3", "V1")
+    paced = run(args)
+    assert paced["tokens"] == plain["tokens"]
+    assert {int(k) for k in paced["verified_k"]} == set(K_CYCLE)
+    assert paced["ours"] == paced["vllm"]

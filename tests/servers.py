@@ -1,0 +1,128 @@
+"""Real servers for tests, each in a process session of its own."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import yaml
+
+from serve.bench.arms import free_port
+from serve.client import answers
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parent.parent
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, f"not within {seconds} s"
+        time.sleep(0.2)
+    return outcome
+
+
+def write_config(folder, args, port=8000, **app):
+    application = {"name": "chat", "import_path": "serve.app:build", "args": args, **app}
+    document = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
+    path = folder / "config.yaml"
+    path.write_text(yaml.safe_dump(document, sort_keys=False))
+    return path
+
+
+def paceline(*words, **options):
+    command = [BIN / "paceline", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=500, **options)
+
+
+class Server:
+    def __init__(self, command, folder, port, env=None):
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self._log = folder / "server.log"
+        self._seen = set()
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env={**os.environ, **(env or {})},
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def descendants(self):
+        """Every live process that this server was ever seen to have started."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
+        alive = []
+        for process in self._seen:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process)
+        return alive
+
+    def named(self, title):
+        found = []
+        for process in self.descendants():
+            with contextlib.suppress(psutil.Error):
+                if title in " ".join(process.cmdline()[:1]):
+                    found.append(process)
+        return found
+
+    def wait_until_ready(self):
+        deadline = time.monotonic() + 400
+        while not answers(f"{self.url}/health"):
+            failed = self.process.poll() is not None or "did not start" in self.log
+            assert not failed, self.log[-6000:]
+            assert time.monotonic() < deadline, self.log[-6000:]
+            time.sleep(1)
+
+    def status(self):
+        return self.http.get("/speculation").raise_for_status().json()
+
+    def pin(self, k):
+        return self.http.put("/speculation", json={"pinned": k}).raise_for_status().json()
+
+    def complete(self, prompt, max_tokens, **options):
+        options = {"temperature": 0, "extra_body": {"ignore_eos": True}} | options
+        return self.openai.completions.create(
+            model="tiny", prompt=prompt, max_tokens=max_tokens, **options
+        )
+
+    def press_ctrl_c(self):
+        """As a terminal does: to the whole process group."""
+        self.descendants()
+        os.killpg(self.process.pid, signal.SIGINT)
+
+    def kill(self):
+        for process in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.kill()
+        self.process.wait()
+
+
+@contextlib.contextmanager
+def serving(folder, args, launcher="paceline", env=None, wait=True, **app):
+    """`paceline run` or plain `serve run`, on a config with these args."""
+    port = free_port()
+    config = write_config(folder, args, port, **app)
+    server = Server([BIN / launcher, "run", config], folder, port, env)
+    try:
+        if wait:
+            server.wait_until_ready()
+        yield server
+    finally:
+        server.kill()

@@ -1,0 +1,165 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from ray.serve.exceptions import RayServeException
+
+from cluster.placement import require_room
+from drafting.engine.cpu import cpu_environment, cpu_options
+from drafting.engine.limits import version_faults
+from drafting.engine.options import merge_dotted, paceline_options
+from drafting.faults import PacelineError
+from serve.app import build
+from serve.args import read_args
+from serve.config_file import read_config_file
+from serve.preflight import CHECKED
+from tests.servers import ROOT
+
+DEFAULT = (ROOT / "config.yaml").read_text()
+
+
+def read(tmp_path, text):
+    path = tmp_path / "config.yaml"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_config_file(path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + DEFAULT.replace("\n", "\r\n\r\n"),
+        DEFAULT.encode("utf-16"),
+        DEFAULT.replace("target:", "Target:").replace("max_model_len", "--Max-Model-Len"),
+        DEFAULT.replace("draft_model", "Draft-Model").replace("accelerator: cpu", "ACCELERATOR: CPU"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, text):
+    file = read(tmp_path, text)
+    assert file.faults == []
+    assert file.apps[0].config == read(tmp_path, DEFAULT).apps[0].config
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "key", "cure"),
+    [
+        ("method: draft_model", "method: egale3", "drafter.method", "'eagle3'"),
+        ("replicas: 1", "replica: 1", "target.replica", "'replicas'"),
+        ("replicas: 1", "replicas: yes", "target.replicas", "integer"),
+        ("accelerator: cpu", "accelerator: MI335X", "target.accelerator", "did you mean 'MI3"),
+        ("tokens: 7", "tokens: 100", "drafter.num_speculative_tokens", "64"),
+        ("enabled: true", "lengths: [0, 9]", "autotune.lengths", "num_speculative_tokens"),
+        ("max_model_len: 4096", "api_key: abc", "target.engine_args.api_key", "VLLM_API_KEY"),
+        ("max_model_len: 4096", "port: 1", "target.engine_args.port", "http_options"),
+        ("http_options:", "HTTP_options:", "HTTP_options", "'http_options'"),
+        ("port: 8000", "prot: 8000", "http_options.prot", "'port'"),
+        ("port: 8000", "port: high", "http_options.port", "integer"),
+        ("- name: chat", "- nmae: chat", "applications.0.nmae", "'name'"),
+        ("replicas: 1", "tensor_parallel_size: 2", "tensor_parallel_size", "twice"),
+        ("replicas: 1", "Tensor-Parallel-Size: 2", "tensor_parallel_size", "again"),
+        ("- name: chat", "- runtime_env: {env_var: {}}", "runtime_env.env_var", "'env_vars'"),
+        ("- name: chat", "- deployments: [{name: target}]", "deployments.0.name", "'Target'"),
+        ("- name: chat", "- deployments: [{name: Target, replicas: 2}]", "replicas", "num_replicas"),
+    ],
+)
+def test_a_fault_names_its_line_its_key_and_the_cure(tmp_path, old, new, key, cure):
+    (fault,) = read(tmp_path, DEFAULT.replace(old, new)).faults
+    assert fault.key.endswith(key)
+    assert cure in fault.message
+    assert fault.line == DEFAULT[: DEFAULT.index(old)].count("\n") + 1
+
+
+def test_every_fault_is_told_at_once():
+    config, faults = read_args(
+        {
+            "target": {"model": "m", "accelerator": "cpu", "replicas": 0, "colour": "red"},
+            "drafter": {"method": "EAGLE-3", "placement": "Separate"},
+        }
+    )
+    keys = {"target.replicas", "target.colour", "drafter.model", "drafter.placement"}
+    assert {fault.key for fault in faults} == keys
+    assert "hidden states" in faults[-1].message
+    assert config.drafter.method == "eagle3"
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("a:\n\tb: 1", "line 2"),
+        ("", "paceline init"),
+        (b"a: caf\xe9", "UTF-8"),
+        ("#" * (2 << 20), "limit of 1 MiB"),
+        ("a: &a [*a]", "not usable YAML"),
+    ],
+    ids=range(5),
+)
+def test_unreadable_files(tmp_path, text, told):
+    with pytest.raises(PacelineError, match=told):
+        read(tmp_path, text)
+
+
+KEYS = "target drafter autotune model accelerator method engine_args lengths replicas".split()
+junk = st.recursive(
+    st.none() | st.integers() | st.sampled_from(["cpu", "ngram", ""]),
+    lambda inner: st.lists(inner, max_size=2)
+    | st.dictionaries(st.sampled_from(KEYS) | st.integers(), inner, max_size=4),
+)
+
+
+@given(junk)
+def test_any_args_give_a_config_or_faults(args):
+    config, faults = read_args(args)
+    assert config or faults
+
+
+GPU_TARGET = {"model": "m", "accelerator": "MI355X", "tensor_parallel_size": 4, "replicas": 2}
+
+
+def test_a_gpu_target_asks_for_its_gpus_on_one_node(monkeypatch):
+    monkeypatch.setenv(CHECKED, "1")
+    deployment = build({"target": GPU_TARGET})._bound_deployment
+    assert (deployment.name, deployment.num_replicas) == ("Target", 2)
+    assert deployment.ray_actor_options["num_gpus"] == 4
+    assert deployment.ray_actor_options["accelerator_type"] == "AMD-Instinct-MI355X-OAM"
+    spec = read_args({"target": GPU_TARGET})[0].engine_spec()
+    assert paceline_options(spec)["distributed_executor_backend"] == "mp"
+
+
+def test_gpus_spread_too_thin_are_refused():
+    demand = read_args({"target": GPU_TARGET})[0].demand()
+    label = {"accelerator_type:AMD-Instinct-MI355X-OAM": 1}
+    require_room(demand, [{"GPU": 8, **label}])
+    with pytest.raises(PacelineError, match="2 x 4 MI355X"):
+        require_room(demand, [{"GPU": 3, **label}] * 3 + [{"GPU": 8}])
+
+
+def test_plain_serve_run_gets_the_same_errors():
+    with pytest.raises(RayServeException, match=r"target\.accelerator: is missing"):
+        build({"target": {"model": "m"}})
+
+
+def test_another_vllm_is_refused_unless_overridden(monkeypatch):
+    assert version_faults("0.32.0+rocm721") == []
+    (fault,) = version_faults("0.33.0")
+    assert fault.level == "error"
+    assert "PACELINE_ALLOW_ANY_VLLM=1" in fault.message
+    monkeypatch.setenv("PACELINE_ALLOW_ANY_VLLM", "1")
+    assert version_faults("0.33.0")[0].level == "warning"
+
+
+def test_cores_are_divided_among_replicas_and_ranks():
+    bind = "VLLM_CPU_OMP_THREADS_BIND"
+    assert cpu_environment({}, {}, [0, 1])["OMP_NUM_THREADS"] == "2"
+    assert cpu_environment({}, {}, [0, 1], slot=1, slots=3)["OMP_NUM_THREADS"] == "1"
+    assert cpu_environment({}, {}, [0, 1], devices=2)[bind] == "0|1"
+    assert cpu_environment({}, {}, list(range(12)), slot=1, slots=2)[bind] == "7,8,9,10,11"
+    assert not {bind, "OMP_NUM_THREADS"} & cpu_environment({}, {bind: "1"}, [0, 1]).keys()
+
+
+def test_without_a_compiler_the_cpu_engine_runs_eagerly(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    options = cpu_options({"kv_cache_memory_bytes": 5}, {})
+    assert options == {"kv_cache_memory_bytes": 5, "enforce_eager": True}
+
+
+def test_dotted_options_join_their_parent():
+    options = {"a": '{"b": 1}', "a.c.d": 2}
+    assert merge_dotted(options) == {"a": {"b": 1, "c": {"d": 2}}}

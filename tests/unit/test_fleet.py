@@ -1,0 +1,149 @@
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from drafting.faults import PacelineError
+from drafting.fleet import Fleet, Pin, Replica, Report, Settings
+from drafting.totals import Totals
+from tests.unit.simulation import World
+
+SETTINGS = Settings("eagle3", "colocated", 4, (0, 1, 2, 4), tuning=True, identity={"target": "a"})
+SAMPLE = Path(__file__).parent.parent / "samples" / "tuner-state-v1.json"
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class Member:
+    """A replica, as `serve.link` plays it."""
+
+    def __init__(self, name, chance, hardware="MI355X", held=None):
+        self.replica, self.world = Replica(name, "node", hardware, held), World(chance)
+        self.totals, self.pin, self.backup = Totals(), Pin(), None
+
+    def report(self, fleet, steps=(), restore=False):
+        self.totals += Totals.of(steps)
+        backup = self.backup if restore else None
+        reply = fleet.report(Report(self.replica, list(steps), self.totals, self.pin, backup))
+        self.pin, self.backup = reply.pin, reply.backup or self.backup
+        return reply.plan
+
+    def work(self, fleet, clock, reports=30):
+        plan = self.report(fleet)
+        for _ in range(reports):
+            clock.now += 0.5
+            plan = self.report(fleet, [self.world.step(plan.choose(8), 8) for _ in range(25)])
+        return plan
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+def test_a_new_replica_starts_on_the_plan_of_its_own_hardware(clock):
+    fleet = Fleet(SETTINGS, clock)
+    assert Member("old", 0.02).work(fleet, clock).best(8) == 0
+    assert Member("new", 0.02).report(fleet).best(8) == 0
+    assert Member("other", 0.02, "MI300X").report(fleet).best(8) > 0
+    assert fleet.status().tuners["MI300X"].steps == 0
+
+
+def test_totals_cover_the_fleet_and_outlive_replicas(clock):
+    fleet, members = Fleet(SETTINGS, clock), [Member("a", 0.8), Member("b", 0.8)]
+    for member in members:
+        member.work(fleet, clock)
+    drafted = sum(sum(member.totals.overall.drafted) for member in members)
+    for _ in range(2):
+        clock.now += 4000
+        members[1].report(fleet)
+        status = fleet.status()
+        assert status.drafted_tokens == drafted
+        assert [replica.id for replica in status.replicas] == ["b"]
+    assert status.acceptance_by_position[0] == pytest.approx(0.8, abs=0.03)
+
+
+def test_a_restarted_autotuner_gets_everything_back(clock):
+    fleet, gone, member = Fleet(SETTINGS, clock), Member("gone", 0.02), Member("a", 0.02)
+    gone.work(fleet, clock)
+    member.work(fleet, clock)
+    fleet.pin(3)
+    member.report(fleet)
+
+    restarted = Fleet(SETTINGS, clock)
+    assert member.report(restarted, restore=True).choose(8) == 3
+    assert restarted.status().drafted_tokens == fleet.status().drafted_tokens
+    restarted.pin(None)
+    assert member.report(restarted).best(8) == 0  # learned, and the replica's older pin loses
+
+
+@pytest.mark.parametrize("k", [-1, 5])
+def test_a_pin_out_of_range_is_refused(k):
+    with pytest.raises(PacelineError, match="0 to 4"):
+        Fleet(SETTINGS).pin(k)
+
+
+def test_an_engine_that_cannot_change_k_is_held_and_says_why(clock):
+    fleet = Fleet(SETTINGS, clock)
+    assert Member("a", 0.02, held="K is held: reason").work(fleet, clock).choose(8) == 4
+    assert fleet.status().warnings == ["K is held: reason"]
+    with pytest.raises(PacelineError, match="reason"):
+        fleet.pin(2)
+
+
+def test_without_tuning_k_is_the_largest_until_pinned(clock):
+    fleet, member = Fleet(replace(SETTINGS, tuning=False), clock), Member("a", 0.02)
+    assert member.work(fleet, clock).choose(8) == fleet.status().k == 4
+    fleet.pin(0)
+    assert member.report(fleet).choose(8) == fleet.status().k == 0
+
+
+def test_a_restart_begins_warm(tmp_path, clock):
+    settings = replace(SETTINGS, state_path=str(tmp_path / "new" / "state.json"))
+    Member("a", 0.02).work(Fleet(settings, clock), clock)
+    assert Member("b", 0.02).report(Fleet(settings, clock)).best(8) == 0
+
+
+@pytest.mark.parametrize("resave", [bytes, lambda raw: b"\xef\xbb\xbf" + raw.replace(b"\n", b"\r\n")])
+def test_version_1_state_opens(tmp_path, resave):
+    path = tmp_path / "state.json"
+    path.write_bytes(resave(SAMPLE.read_bytes()))
+    fleet = Fleet(replace(SETTINGS, state_path=str(path)))
+    assert Member("a", 0.02).report(fleet).best(8) == 0
+    insight = fleet.status().tuners["MI355X"]
+    assert insight.acceptance_by_position[0] < 0.1
+    assert fleet.status().warnings == []
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:200],
+        lambda text: "",
+        lambda text: "shopping: [milk]",
+        lambda text: text.replace('"version": 1', '"version": 2'),
+        lambda text: text.replace('"target": "a"', '"target": "b"'),
+        lambda text: text.replace('"seconds": ', '"seconds": -'),
+    ],
+)
+def test_a_damaged_or_foreign_file_is_set_aside(tmp_path, clock, damage):
+    path, text = tmp_path / "state.json", damage(SAMPLE.read_text())
+    path.write_text(text)
+    shutil.copy(SAMPLE, tmp_path / "state.json.aside-1")
+    fleet = Fleet(replace(SETTINGS, state_path=str(path)), clock)
+    assert "aside-2" in fleet.status().warnings[0]
+    assert Member("a", 0.9).work(fleet, clock).best(8) > 0
+    assert (tmp_path / "state.json.aside-2").read_text() == text
+    assert "paceline-tuner-state" in path.read_text()
+
+
+def test_an_unusable_state_path_costs_only_a_warning(tmp_path, clock):
+    fleet = Fleet(replace(SETTINGS, state_path=str(tmp_path)), clock)
+    assert Member("a", 0.9).work(fleet, clock).best(8) > 0
+    assert "autotune.state_path" in fleet.status().warnings[0]

@@ -14,9 +14,11 @@ _CPU_RESERVATION = 0.25
 
 @dataclass(frozen=True)
 class Demand:
+    key: str
+    """The section of the config that makes it."""
     accelerator: Accelerator
-    devices: int
-    """For each replica."""
+    devices: float
+    """For each replica: whole GPUs, or a share of one."""
     replicas: int
 
 
@@ -31,16 +33,25 @@ def actor_options(demand: Demand) -> dict[str, Any]:
     }
 
 
-def require_room(demand: Demand, nodes: Iterable[Mapping[str, float]]) -> None:
+def require_room(demands: Iterable[Demand], nodes: Iterable[Mapping[str, float]]) -> None:
     """Refuse what these nodes' resources cannot hold, since Ray would wait for ever."""
-    if demand.accelerator.is_cpu:
-        return
-    label = f"accelerator_type:{demand.accelerator.ray_type}"
-    gpus = [int(node.get("GPU", 0)) for node in nodes if label in node]
-    if sum(count // demand.devices for count in gpus) < demand.replicas:
-        raise PacelineError(
-            f"target.accelerator: {demand.replicas} x {demand.devices} {demand.accelerator.name} "
-            f"GPUs are needed, and Ray finds {sum(gpus)} of type {demand.accelerator.ray_type}. "
-            "On an AMD host, install paceline[rocm]: Ray needs its amdsmi to see GPUs. "
-            "Without GPUs, set accelerator: cpu."
-        )
+    free = [dict(node) for node in nodes]
+    for demand in demands:
+        if demand.accelerator.is_cpu:
+            continue
+        label = f"accelerator_type:{demand.accelerator.ray_type}"
+        suitable = [node for node in free if label in node and node.get("GPU")]
+        found, unplaced = sum(node["GPU"] for node in suitable), demand.replicas
+        for node in suitable:
+            gpus = int(node["GPU"])
+            room = gpus // demand.devices if demand.devices >= 1 else gpus * int(1 / demand.devices)
+            placed = min(unplaced, int(room))
+            node["GPU"] -= placed * demand.devices
+            unplaced -= placed
+        if unplaced:
+            raise PacelineError(
+                f"{demand.key}.accelerator: {demand.replicas} x {demand.devices:g} "
+                f"{demand.accelerator.name} GPUs are needed, and Ray finds {found:g} free of type "
+                f"{demand.accelerator.ray_type}. On an AMD host, install paceline[rocm]: Ray needs "
+                "its amdsmi to see GPUs. Without GPUs, set accelerator: cpu."
+            )

@@ -8,7 +8,7 @@ from drafting.checkpoint import Checkpoint, UnreachableError, read_checkpoint
 from drafting.engine.options import merge_dotted
 from drafting.faults import Fault, PacelineError, suggest
 from drafting.pairing import native_mtp_faults, pairing_faults
-from drafting.spec import EngineSpec
+from drafting.spec import DrafterSpec, EngineSpec
 
 ROCM_ATTENTION_BACKENDS = (
     "TRITON_ATTN",
@@ -55,7 +55,7 @@ def setting_faults(spec: EngineSpec, hardware: Hardware) -> Iterator[Fault]:
         return Fault(key, message, "warning")
 
     yield warning("drafter", "under speculation, vLLM answers 400 to `min_p` and `logit_bias`")
-    if drafter.method in ("draft_model", "mtp"):
+    if drafter.method in ("draft_model", "mtp") and not drafter.separate:
         marks = ("eagle-", "eagle3", "dflash", "dspark")
         if mark := next((m for m in marks if m in (drafter.model or spec.model).lower()), None):
             yield Fault(
@@ -103,7 +103,7 @@ def _backend_faults(spec: EngineSpec) -> Iterator[Fault]:
             yield Fault(key, f"the attention backend {backend} does not exist on ROCm; {cure}")
 
 
-def model_faults(spec: EngineSpec, hardware: Hardware, offline: bool) -> list[Fault]:
+def model_faults(spec: EngineSpec, hardware: Hardware, offline: bool, separate: DrafterSpec | None) -> list[Fault]:
     """What shows in the models' configs, tokenizers and tensor headers."""
     drafting = spec.speculation
     if offline:
@@ -124,11 +124,12 @@ def model_faults(spec: EngineSpec, hardware: Hardware, offline: bool) -> list[Fa
 
     target, drafter = read("target.model", spec.model, spec.engine_args.get("revision")), None
     if drafting and drafting.model:
-        drafter = read("drafter.model", drafting.model, drafting.speculative_args.get("revision"))
+        own_args = separate.engine_args if separate else drafting.speculative_args
+        drafter = read("drafter.model", drafting.model, own_args.get("revision"))
     if target:
         faults += _head_faults(target, spec.tensor_parallel_size, "")
-        faults += _memory_faults(spec, hardware, target, drafter)
-    if drafting and drafter:
+        faults += _memory_faults(spec, hardware, target, None if separate else drafter)
+    if drafting and drafter and not separate:
         own = drafting.speculative_args.get("draft_tensor_parallel_size")
         size = own if type(own) is int and own > 0 else spec.tensor_parallel_size
         faults += _head_faults(drafter, size, ", or choose another drafter")
@@ -197,8 +198,8 @@ def _hybrid_faults(spec: EngineSpec, target: Checkpoint) -> Iterator[Fault]:
     if "linear_attention" not in str(target.get("layer_types")):
         return
     why = "on a CPU, vLLM gives a hybrid model wrong tokens whenever a draft is shorter than K"
-    if spec.speculation.method == "ngram":
-        yield Fault("drafter.method", f"{why}, as n-gram drafts often are; use mtp, or no drafter")
+    if spec.speculation.method == "ngram" or spec.speculation.separate:
+        yield Fault("drafter", f"{why}, as these drafts often are; use colocated mtp, or no drafter")
     else:
         note = f"{why}, so K will be held at {spec.speculation.max_k}; avoid structured output too"
         yield Fault("drafter", note, "warning")

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from drafting.activity import Activity
 from drafting.faults import PacelineError
 from drafting.memory import Memory
-from drafting.plan import Plan
+from drafting.plan import PROBE_STEPS, Plan
+from drafting.remote.protocol import Endpoint
 from drafting.state_file import StateFile
-from drafting.status import ReplicaStatus, Status
+from drafting.status import DrafterStatus, ReplicaStatus, Status
 from drafting.step import Step
 from drafting.totals import Totals
 from drafting.tuner import Tuner
@@ -19,6 +20,8 @@ from drafting.tuner import Tuner
 logger = logging.getLogger(__name__)
 
 _REPLAN_SECONDS = 0.2
+_SEPARATE_PROBE_STEPS = 6
+"""A separate drafter needs a few steps to catch up, and to work ahead for the new K."""
 _BACKUP_SECONDS = 2.0
 _SILENT_SECONDS = 5.0
 """A replica that has not reported for this long is no longer listed."""
@@ -76,6 +79,7 @@ class Reply:
     plan: Plan
     pin: Pin
     backup: Backup | None
+    drafters: tuple[Endpoint, ...]
 
 
 @dataclass
@@ -105,6 +109,7 @@ class Fleet:
         self._totals: dict[str, Totals] = {}
         self._heard_at: dict[str, float] = {}
         self._retired = Totals()
+        self._drafters: dict[str, tuple[float, Endpoint, DrafterStatus]] = {}
         self._backup: Backup | None = None
         self._backed_up_at = float("-inf")
         self._unsaved = False
@@ -139,7 +144,16 @@ class Fleet:
             self.save()
         backup = self._backup if self._backup is not member.backup else None
         member.backup = self._backup
-        return Reply(self._plan(replica), self._pin, backup)
+        return Reply(self._plan(replica), self._pin, backup, tuple(e for e, _ in self._live_drafters()))
+
+    def register(self, endpoint: Endpoint, status: DrafterStatus) -> None:
+        """A separate drafter says where it is and how it fares."""
+        self._drafters[endpoint.id] = (self._clock(), endpoint, status)
+
+    def _live_drafters(self) -> list[tuple[Endpoint, DrafterStatus]]:
+        since = self._clock() - _SILENT_SECONDS
+        self._drafters = {name: entry for name, entry in self._drafters.items() if entry[0] > since}
+        return [entry[1:] for entry in self._drafters.values()]
 
     def _plan(self, replica: Replica) -> Plan:
         if self._pin.k is not None and not replica.held:
@@ -150,7 +164,9 @@ class Fleet:
 
     def _pool(self, hardware: str) -> _Pool:
         if hardware not in self._pools:
-            tuner = Tuner(self._settings.lengths, self._settings.max_time_per_token_ms)
+            settings = self._settings
+            steps = _SEPARATE_PROBE_STEPS if settings.placement == "separate" else PROBE_STEPS
+            tuner = Tuner(settings.lengths, settings.max_time_per_token_ms, probe_steps=steps)
             self._pools[hardware] = _Pool(tuner, tuner.plan())
         return self._pools[hardware]
 
@@ -231,6 +247,7 @@ class Fleet:
             acceptance_by_position=overall.acceptance_by_position,
             by_k=totals.by_k,
             replicas=[self._describe(member, now) for member in live],
+            drafters=[status for _, status in self._live_drafters()],
             tuners={name: pool.tuner.explain() for name, pool in self._pools.items()},
             warnings=self._warnings(),
         )

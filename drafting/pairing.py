@@ -56,7 +56,10 @@ def pairing_faults(
 
     served = max_model_len or target.number("max_position_embeddings", "n_positions")
     own = drafter.number("max_position_embeddings", "n_positions")
-    if served and own and own < served:
+    if served and own and own < served and speculation.separate:
+        note = f"it drafts only for the first {own} of the target's {served} tokens of context"
+        yield Fault(_MODEL, f"{note}; longer requests go without", "warning")
+    elif served and own and own < served:
         # vLLM stretches EAGLE-3's position table. Past the others', drafting stops or crashes.
         stretched = method.name == "eagle3"
         yield Fault(
@@ -75,7 +78,7 @@ def _vocabulary_faults(
         return
     standalone = speculation.method == "draft_model"
     mapped = "set drafter.speculative_args.use_heterogeneous_vocab: true"
-    cure = "choose a drafter of the target's own family" + (f", or {mapped}" if standalone else "")
+    cure = "choose a drafter of the target's own family" + (f", or {mapped}" if standalone and not speculation.separate else "")
     compared = target.vocabulary is not None and drafter.vocabulary is not None
     if target.vocabulary is not None and drafter.vocabulary is not None:
         added = target.added_tokens.keys() | drafter.added_tokens.keys()
@@ -96,6 +99,8 @@ def _vocabulary_faults(
     sizes = f"{ours} against the target's {theirs}"
     if not compared and abs(ours - theirs) > 0.01 * theirs:
         yield Fault(_MODEL, f"its vocabulary has {sizes}, so the tokenizers differ; {cure}")
+    elif speculation.separate:
+        return  # ids that only one of them has never cross over
     elif standalone:
         yield Fault(
             _MODEL,

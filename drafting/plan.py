@@ -34,6 +34,7 @@ class Plan:
     max_batch_size: int | None = None
     """Admit no more requests than this at once, to keep the time per token."""
     since_probe: int = 0
+    probe_steps: int = PROBE_STEPS
     _probes_made: int = field(default=0, init=False, repr=False)
     _probing: list[int] = field(default_factory=list, init=False, repr=False)
 
@@ -53,7 +54,7 @@ class Plan:
         if not band.probes or self.since_probe < band.period:
             self.since_probe += 1
             return band.k
-        self._probing = [band.probes[self._probes_made % len(band.probes)]] * PROBE_STEPS
+        self._probing = [band.probes[self._probes_made % len(band.probes)]] * self.probe_steps
         self._probes_made += 1
         self.since_probe = 0
         return self._probing.pop()
@@ -65,9 +66,10 @@ class Plan:
             self._probing = previous._probing
 
     def to_wire(self) -> list[Any]:
-        return [[[b.k, list(b.probes), b.period] for b in self.bands], self.max_batch_size]
+        bands = [[band.k, list(band.probes), band.period] for band in self.bands]
+        return [bands, self.max_batch_size, self.since_probe, self.probe_steps]
 
     @classmethod
     def from_wire(cls, wire: list[Any]) -> Self:
-        bands, max_batch_size = wire
-        return cls(tuple(Band(k, tuple(probes), n) for k, probes, n in bands), max_batch_size)
+        bands, *rest = wire
+        return cls(tuple(Band(k, tuple(probes), n) for k, probes, n in bands), *rest)

@@ -38,10 +38,10 @@ def watch_share(best_case_gain: Array, price: Array) -> Array:
     return shares
 
 
-def band_from(k: int, lengths: tuple[int, ...], shares: list[float]) -> Band:
+def band_from(k: int, lengths: tuple[int, ...], shares: list[float], probe_steps: int) -> Band:
     total = min(sum(shares), _MAX_SHARE)
     if total <= 0:
         return Band(k)
     ranked = sorted(zip(shares, lengths, strict=True), reverse=True)
     probes = tuple(length for share, length in ranked if share >= ranked[0][0] / 3)
-    return Band(k, probes, round(PROBE_STEPS * (1 - total) / total))
+    return Band(k, probes, round(probe_steps * (1 - total) / total))

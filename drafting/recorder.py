@@ -58,6 +58,10 @@ class Recorder:
         self._after_prefill = bool(prefill_tokens and self._in_flight)
         self._busy_since = now
 
+    def drafted_nothing(self) -> None:
+        """No drafter was asked after the last step, so the next says nothing about its K."""
+        self._drafted_k = 0
+
     def idle(self) -> None:
         """The engine has run out of requests: the wait for the next is no part of a step."""
         if not self._in_flight:

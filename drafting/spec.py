@@ -17,6 +17,19 @@ class Speculation:
     """The K values on offer."""
     speculative_args: Mapping[str, Any] = field(default_factory=dict)
     int8: bool = False
+    separate: bool = False
+
+
+@dataclass(frozen=True)
+class DrafterSpec:
+    """The engine of a separate drafter."""
+
+    model: str
+    on_cpu: bool
+    gpu_share: float = 1.0
+    engine_args: Mapping[str, Any] = field(default_factory=dict)
+    int8: bool = False
+    overlap: bool = True
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,24 @@ class ReplicaStatus(BaseModel):
     accepted_tokens: int
 
 
+class DrafterLoad(BaseModel):
+    load: float = 0.0
+    """The share of the last half second that its engine was at work."""
+    targets: int = 0
+    sequences: int = 0
+    rounds: int = 0
+    hits: int = 0
+    """Rounds whose outcome it had foreseen."""
+    hit_rate: float = 0.0
+    wait_ms: float = 0.0
+    """How long a target has lately waited for it, in a step."""
+
+
+class DrafterStatus(DrafterLoad):
+    id: str
+    node: str
+
+
 class Status(BaseModel):
     method: str | None
     placement: str | None
@@ -35,6 +53,7 @@ class Status(BaseModel):
     acceptance_by_position: list[float]
     by_k: dict[int, Tally]
     replicas: list[ReplicaStatus]
+    drafters: list[DrafterStatus] = []
     tuners: dict[str, Insight]
     """One for each kind of hardware."""
     warnings: list[str]

@@ -12,7 +12,7 @@ from drafting.cost import Cost
 from drafting.counts import Counts, count_by_k
 from drafting.insight import Decision, Insight, Prediction, Watch
 from drafting.memory import Memory, RememberedAcceptance, RememberedCost
-from drafting.plan import BATCH_GRID, Plan, band_of
+from drafting.plan import BATCH_GRID, PROBE_STEPS, Plan, band_of
 from drafting.probing import band_from, probe_shares, watch_share
 from drafting.step import MAX_K, Step
 
@@ -28,12 +28,13 @@ class Tuner:
     It is deterministic, and its only clock is the number of steps that it has been given.
     """
 
-    def __init__(self, lengths: Sequence[int], max_time_per_token_ms: float | None = None) -> None:
+    def __init__(self, lengths: Sequence[int], max_time_per_token_ms: float | None = None, *, probe_steps: int = PROBE_STEPS) -> None:
         if not len(lengths) or any(k != int(k) or not 0 <= k <= MAX_K for k in lengths):
             raise ValueError(f"lengths is {lengths!r}; list whole numbers from 0 to {MAX_K}")
         if max_time_per_token_ms is not None and not max_time_per_token_ms > 0:
             raise ValueError(f"max_time_per_token_ms is {max_time_per_token_ms}; make it positive")
         self.lengths = tuple(sorted({int(k) for k in lengths}))
+        self._probe_steps = probe_steps
         self._limit_ms = max_time_per_token_ms
         self._acceptance = Acceptance(self.lengths)
         self._cost = Cost(self.lengths)
@@ -100,10 +101,10 @@ class Tuner:
         self._limit_batch_size()
         self._note_decision()
         bands = tuple(
-            band_from(self.lengths[column], self.lengths, row)
+            band_from(self.lengths[column], self.lengths, row, self._probe_steps)
             for column, row in zip(self._best, shares.tolist(), strict=True)
         )
-        return Plan(bands, self._max_batch_size, self._since_probe)
+        return Plan(bands, self._max_batch_size, self._since_probe, self._probe_steps)
 
     def _log_rates(self, batches: Array) -> Array:
         """The log of one request's tokens a second: [batch, K]."""

@@ -12,6 +12,7 @@ from drafting.engine.limits import installed_vllm
 from drafting.faults import PacelineError, raise_errors
 from serve.args import read_args
 from serve.autotuner import AUTOTUNER, Autotuner
+from serve.drafter import Drafter
 from serve.preflight import CHECKED, drafting_faults, engine_faults
 from serve.target import Target
 
@@ -31,6 +32,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         raise RayServeException(f"Paceline cannot serve these args:\n{error}") from None
     assert config
 
+    for_target, *for_drafters = config.demands()
     autotuner = DeploymentActorConfig(
         name=AUTOTUNER,
         actor_class=Autotuner,
@@ -41,7 +43,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         Target,
         name="Target",
         num_replicas=config.target.replicas,
-        ray_actor_options=actor_options(config.demand()),
+        ray_actor_options=actor_options(for_target),
         max_ongoing_requests=4 * config.engine_spec().max_num_seqs + 16,
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         graceful_shutdown_wait_loop_s=0.5,
@@ -49,4 +51,17 @@ def build(args: dict[str, Any]) -> serve.Application:
         max_constructor_retry_count=3,
         deployment_actors=[autotuner],
     )
-    return target.bind(config)
+    drafters = [
+        serve.deployment(
+            Drafter,
+            name="Drafter",
+            num_replicas=demand.replicas,
+            ray_actor_options=actor_options(demand),
+            graceful_shutdown_wait_loop_s=0,  # targets move its requests elsewhere by themselves
+            health_check_period_s=2,
+            max_constructor_retry_count=3,
+        ).bind(config)
+        for demand in for_drafters
+    ]
+    # The handle only makes Drafter part of the application. Nothing is sent through it.
+    return target.bind(config, *drafters)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from drafting.engine.options import OWNED_OPTIONS, OWNED_SPECULATIVE_OPTIONS
 from drafting.faults import Fault
 from drafting.methods import METHODS
-from serve.config import Config
+from serve.config import Config, DrafterConfig
 from serve.schema_faults import dotted, section_of, unknown_keys, value_faults
 
 _OPTION_MAPS = ("engine_args", "speculative_args")
@@ -83,22 +83,35 @@ def _conflicts(config: Config, lost_drafter: bool) -> Iterator[Fault]:
         )
     if method.model == "none" and drafter.model:
         yield Fault("drafter.model", f"{method.title} has no model; remove it")
-    if drafter.placement == "separate":
-        if method.reads_hidden_states:
-            why = f"{method.title} reads the target's hidden states at every step"
-        elif not method.can_be_separate:
-            why = f"{method.title} has no model to place"
-        else:
-            why = "this release runs drafters only beside the target"
-        yield Fault("drafter.placement", f"is 'separate', but {why}; use colocated")
-    elif drafter.replicas != 1:
-        yield Fault("drafter.replicas", "a colocated drafter follows target.replicas; remove it")
+    yield from _placement_conflicts(config, drafter)
     if config.lengths[-1] > drafter.max_k:
         yield Fault(
             "autotune.lengths",
             f"has {config.lengths[-1]}, beyond drafter.num_speculative_tokens ({drafter.max_k}); "
             "lower the one or raise the other",
         )
+
+
+def _placement_conflicts(config: Config, drafter: DrafterConfig) -> Iterator[Fault]:
+    method, changed = METHODS[drafter.method], drafter.model_dump(exclude_defaults=True)
+    if drafter.placement == "colocated":
+        for key in changed.keys() & {"replicas", "accelerator", "num_gpus", "engine_args", "overlap"}:
+            yield Fault(f"drafter.{key}", "is for `placement: separate`; set that, or remove it")
+        return
+    if not method.can_be_separate:
+        reads = method.reads_hidden_states
+        why = "reads the target's hidden states at every step" if reads else "has no model to place"
+        yield Fault("drafter.placement", f"is 'separate', but {method.title} {why}; use colocated")
+    elif drafter.speculative_args:
+        yield Fault("drafter.speculative_args", "is for colocated drafters; use drafter.engine_args")
+    if "num_gpus" in changed and config.drafter_accelerator.is_cpu:
+        yield Fault("drafter.num_gpus", "the drafter runs on the CPU; remove it")
+    for key in drafter.engine_args:
+        if key.partition(".")[0] in OWNED_OPTIONS:
+            yield Fault(f"drafter.engine_args.{key}", "Paceline sets this for a drafter; remove it")
+    for key in ("async_scheduling", "worker_cls"):
+        if config.target.engine_args.get(key):
+            yield Fault(f"target.engine_args.{key}", "a separate drafter rules it out; remove it")
 
 
 def _without_owned_options(config: Config) -> Config:

@@ -6,7 +6,8 @@ import ray
 
 from drafting.faults import PacelineError
 from drafting.fleet import Fleet, Reply, Report, Settings
-from drafting.status import Status
+from drafting.remote.protocol import Endpoint
+from drafting.status import DrafterStatus, Status
 
 AUTOTUNER = "Autotuner"
 WARNING_PREFIX = "Paceline warning: "
@@ -22,6 +23,9 @@ class Autotuner:
 
     def report(self, report: Report) -> Reply:
         return self._fleet.report(report)
+
+    def register(self, endpoint: Endpoint, status: DrafterStatus) -> None:
+        self._fleet.register(endpoint, status)
 
     def status(self) -> Status:
         return self._fleet.status()

@@ -9,7 +9,7 @@ from cluster.placement import Demand
 from drafting.faults import suggest
 from drafting.fleet import Settings
 from drafting.methods import METHODS, canonical_method
-from drafting.spec import EngineSpec, Speculation
+from drafting.spec import DrafterSpec, EngineSpec, Speculation
 from drafting.step import MAX_K
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -55,7 +55,19 @@ class DrafterConfig(Section):
     placement: Literal["colocated", "separate"] = "colocated"
 
     replicas: Count = 1
-    """When separate."""
+    """When separate, as are the next four."""
+
+    accelerator: Name | None = None
+    """The target's, unless given."""
+
+    num_gpus: Annotated[float, Field(ge=0.01, le=1, strict=True)] = 1.0
+    """The share of one GPU that a replica takes."""
+
+    engine_args: dict[str, JsonValue] = {}
+    """Options of `vllm serve` for the drafter's own engine."""
+
+    overlap: bool = True
+    """Work ahead while the target verifies."""
 
     speculative_args: dict[str, JsonValue] = {}
     """Further keys of vLLM's `--speculative-config`."""
@@ -69,6 +81,11 @@ class DrafterConfig(Section):
         if canonical_method(name) not in METHODS:
             raise ValueError(suggest(name, METHODS))
         return canonical_method(name)
+
+    @field_validator("accelerator")
+    @classmethod
+    def _known_accelerator(cls, name: str | None) -> str | None:
+        return name and _accelerator_name(name)
 
     @field_validator("placement", mode="before")
     @classmethod
@@ -127,6 +144,7 @@ class Config(Section):
                 self.lengths,
                 drafter.speculative_args,
                 drafter.int8,
+                separate=drafter.placement == "separate",
             )
         return EngineSpec(
             target.model,
@@ -136,8 +154,31 @@ class Config(Section):
             speculation,
         )
 
-    def demand(self) -> Demand:
-        return Demand(self.accelerator, self.engine_spec().devices, self.target.replicas)
+    @property
+    def drafter_accelerator(self) -> Accelerator:
+        return accelerators()[(self.drafter and self.drafter.accelerator) or self.target.accelerator]
+
+    def drafter_spec(self) -> DrafterSpec | None:
+        drafter = self.drafter
+        if not drafter or drafter.placement != "separate" or not drafter.model:
+            return None
+        on_cpu = self.drafter_accelerator.is_cpu
+        return DrafterSpec(
+            drafter.model, on_cpu, drafter.num_gpus, drafter.engine_args, drafter.int8, drafter.overlap
+        )
+
+    def demands(self) -> list[Demand]:
+        """The target's, and then that of separate drafters."""
+        demands = [Demand("target", self.accelerator, self.engine_spec().devices, self.target.replicas)]
+        if self.drafter and self.drafter_spec():
+            share, replicas = self.drafter.num_gpus, self.drafter.replicas
+            demands.append(Demand("drafter", self.drafter_accelerator, share, replicas))
+        return demands
+
+    def cpu_share(self, rank: int, is_drafter: bool = False) -> tuple[int, int]:
+        """Which of how many equal shares of a node's cores a replica on the CPU takes."""
+        counts = [demand.replicas * demand.accelerator.is_cpu for demand in self.demands()]
+        return rank + is_drafter * counts[0], max(sum(counts), 1)
 
     def fleet_settings(self) -> Settings:
         if not (drafter := self.drafter):

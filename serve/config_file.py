@@ -68,7 +68,7 @@ def read_config_file(path: Path) -> ConfigFile:
     for index, app in ours:
         config, found = read_args(app.get("args") or {})
         faults += (file.locate(fault, index) for fault in found)
-        faults += map(file.locate, _deployment_faults(app, index))
+        faults += map(file.locate, _deployment_faults(app, index, config))
         runtime_env = app.get("runtime_env")
         env_vars = runtime_env.get("env_vars") if isinstance(runtime_env, dict) else None
         if config:
@@ -140,8 +140,9 @@ def _runtime_env_faults(owner: Any, path: str) -> Iterator[Fault]:
             yield Fault(where, f"is {value!r:.60}; Ray takes only text, so put it in quotes")
 
 
-def _deployment_faults(app: dict[str, Any], index: int) -> Iterator[Fault]:
+def _deployment_faults(app: dict[str, Any], index: int, config: Config | None) -> Iterator[Fault]:
+    names = ["Target"] if config and not config.drafter_spec() else ["Target", "Drafter"]
     for number, deployment in _mappings(app.get("deployments")):
-        if (name := deployment.get("name")) not in ("Target", None):
+        if (name := deployment.get("name")) not in (*names, None):
             where = dotted("applications", index, "deployments", number, "name")
-            yield Fault(where, f"is {name!r}; {suggest(name, ['Target'])}")
+            yield Fault(where, f"is {name!r}; {suggest(name, names)}")

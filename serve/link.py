@@ -7,16 +7,14 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ray import serve
-from ray.exceptions import RayError
-
 from drafting.faults import PacelineError
 from drafting.fleet import Backup, Fleet, Pin, Replica, Reply, Report, Settings
 from drafting.plan import Plan
+from drafting.remote.protocol import Endpoint
 from drafting.status import Status
 from drafting.step import Step
 from drafting.totals import Totals
-from serve.autotuner import AUTOTUNER
+from serve.autotuner_client import CALL_SECONDS, AutotunerClient, AutotunerUnreachableError
 
 if TYPE_CHECKING:
     from drafting.engine.server import Engine
@@ -25,11 +23,6 @@ logger = logging.getLogger("ray.serve")
 
 _EXCHANGE_SECONDS = 0.35
 _HEARTBEAT_SECONDS = 0.7
-_CALL_SECONDS = 1.5
-
-
-class AutotunerUnreachableError(Exception):
-    pass
 
 
 class Link:
@@ -39,7 +32,8 @@ class Link:
         self._engine = engine
         self._replica = replica
         self._settings = settings
-        self._actor: Any = None
+        self._autotuner = AutotunerClient()
+        self._drafters: tuple[Endpoint, ...] = ()
         self._in_sync = False
         self._steps: list[Step] = []
         self._totals = Totals()
@@ -64,7 +58,7 @@ class Link:
         for task in self._tasks:
             task.cancel()
         with contextlib.suppress(Exception):  # the engine or the Autotuner may be gone already
-            await asyncio.wait_for(self._exchange(), _CALL_SECONDS)
+            await asyncio.wait_for(self._exchange(), CALL_SECONDS)
             await self._report()
             await self._call("save")
 
@@ -77,7 +71,7 @@ class Link:
         if self._engine.dead:
             return
         plan, self._plan, self._asked_at = self._plan, None, time.monotonic()
-        steps = await self._engine.exchange(plan)
+        steps = await self._engine.exchange(plan, self._drafters)
         self._asked_at = None
         if steps:
             self._totals += Totals.of(steps)
@@ -93,23 +87,19 @@ class Link:
             )
         except AutotunerUnreachableError:
             return
-        self._in_sync = True
+        self._in_sync, self._drafters = True, reply.drafters
         if reply.pin != self._pin:
             self._exchange_now.set()
         self._plan, self._pin, self._backup = reply.plan, reply.pin, reply.backup or self._backup
 
     async def _call(self, method: str, *args: Any) -> Any:
         try:
-            async with asyncio.timeout(_CALL_SECONDS):
-                if self._actor is None:
-                    self._actor = await asyncio.to_thread(serve.get_deployment_actor, AUTOTUNER)
-                return await getattr(self._actor, method).remote(*args)
-        except (RayError, TimeoutError, ValueError) as error:
+            return await self._autotuner.call(method, *args)
+        except AutotunerUnreachableError as error:
             if self._in_sync:
-                logger.warning("The Autotuner does not answer; keeping the last plan: %r", error)
-            # A restarted actor has a new handle, and needs its state back.
-            self._actor, self._in_sync = None, False
-            raise AutotunerUnreachableError from error
+                logger.warning("The Autotuner does not answer; keeping the last plan: %s", error)
+            self._in_sync = False  # if it restarts, it needs its state back
+            raise
 
     def _stand_in(self) -> tuple[Fleet, Reply]:
         """The fleet as this replica last knew it."""

@@ -1,9 +1,11 @@
 """Everything that can be checked about an application before it starts."""
 
+from dataclasses import replace
+
 from drafting.checks import Hardware, model_faults, setting_faults
 from drafting.engine.cpu import can_compile
 from drafting.engine.limits import installed_vllm, version_faults
-from drafting.engine.options import paceline_options
+from drafting.engine.options import drafter_options, paceline_options
 from drafting.engine.process import option_faults
 from drafting.faults import Fault
 from serve.config import Config
@@ -16,7 +18,7 @@ def drafting_faults(config: Config, offline: bool) -> list[Fault]:
     """Whether the target, the drafter and the hardware suit each other."""
     spec, accelerator = config.engine_spec(), config.accelerator
     hardware = Hardware(accelerator.name, accelerator.is_amd, accelerator.memory_gib)
-    return [*setting_faults(spec, hardware), *model_faults(spec, hardware, offline)]
+    return [*setting_faults(spec, hardware), *model_faults(spec, hardware, offline, config.drafter_spec())]
 
 
 def engine_faults(config: Config) -> list[Fault]:
@@ -24,6 +26,9 @@ def engine_faults(config: Config) -> list[Fault]:
     faults = version_faults(installed_vllm())
     if all(fault.level != "error" for fault in faults):
         faults += option_faults(paceline_options(config.engine_spec()))
+        if (drafter := config.drafter_spec()) and drafter.engine_args:
+            found = option_faults(drafter_options(drafter))
+            faults += (replace(f, key=f.key.replace("target.", "drafter.", 1)) for f in found)
     if config.accelerator.is_cpu and not can_compile():
         slow = "without g++ and Python's headers the model is not compiled; install them for speed"
         faults.append(Fault("", slow, "warning"))

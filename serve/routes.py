@@ -8,7 +8,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from drafting.faults import PacelineError
 from drafting.status import Status
-from serve.link import AutotunerUnreachableError, Link
+from serve.autotuner_client import AutotunerUnreachableError
+from serve.link import Link
 
 _MAX_PIN_BYTES = 1024
 

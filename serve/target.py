@@ -21,16 +21,19 @@ from serve.routes import add_routes
 START_FAILED = "Paceline's engine did not start: "
 
 
+def start_failure(error: Exception) -> RuntimeError:
+    """Only builtin exceptions may leave a replica, or the controller imports vLLM to read them."""
+    print(message := f"{START_FAILED}{error}", flush=True)
+    return RuntimeError(message)
+
+
 @serve.ingress()
 class Target:
-    async def __init__(self, config: Config) -> None:  # type: ignore[misc]
+    async def __init__(self, config: Config, *_drafter: object) -> None:  # type: ignore[misc]
         try:
             await self._start(config)
         except Exception as error:
-            # Only builtin exceptions may leave, or the controller imports vLLM to read them.
-            message = f"{START_FAILED}{error}"
-            print(message, flush=True)
-            raise RuntimeError(message) from None
+            raise start_failure(error) from None
 
     async def _start(self, config: Config) -> None:
         raise_errors(version_faults(installed_vllm()))
@@ -39,7 +42,7 @@ class Target:
         os.environ.update(QUIET_ENVIRONMENT | os.environ)
         if spec.on_cpu:
             options = cpu_options(options, os.environ)
-            slot, slots = context.rank.local_rank, max(context.world_size, 1)
+            slot, slots = config.cpu_share(context.rank.local_rank)
             os.environ.update(
                 cpu_environment(options, os.environ, usable_cores(), spec.devices, slot, slots)
             )

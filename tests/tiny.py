@@ -110,6 +110,12 @@ class Workshop:
         weights = self.stack(self.layer() for _ in range(layers)) | changed
         self.save(name, "Qwen3ForCausalLM", self.config("qwen3", layers), weights)
 
+    def one_head(self):
+        """A draft model whose heads no tensor parallel size divides."""
+        heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": HIDDEN}
+        config = self.config("llama", 1, **heads)
+        self.save("one-head", "LlamaForCausalLM", config, self.stack([self.layer("llama")]))
+
     def eagle3(self):
         """The layer sees [embedding, hidden], attends to itself and swaps the one for the other."""
         own = np.hstack([1.5 * EYE, ZERO])
@@ -251,11 +257,13 @@ def build(root):
     shop.qwen3("useless", layers=2, **{"lm_head.weight": shop.matrix(3, VOCAB)})
     for make in (shop.eagle3, shop.dflash, shop.dspark, shop.mimo, shop.gemma4, shop.hybrid):
         make()
+    shop.one_head()
 
 
 # For each way of drafting: the target's folder, the method and the drafter's folder.
 PAIRS = {
     "draft_model": ("target", "draft_model", "small"),
+    "separate": ("target", "draft_model", "small"),
     "ngram": ("target", "ngram", None),
     "native_mtp": ("mimo", "mtp", None),
     "gemma4_mtp": ("gemma4", "mtp", "gemma4-assistant"),
@@ -283,6 +291,9 @@ def args_for(root, pair, speculate=True, max_k=4, **engine_args):
         args["drafter"] = {"method": method, "num_speculative_tokens": max_k}
         if drafter:
             args["drafter"]["model"] = str(root / drafter)
+        if pair == "separate":
+            own = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 64 << 20}
+            args["drafter"] |= {"placement": "separate", "engine_args": own}
         if method == "ngram":
             args["drafter"]["speculative_args"] = {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
     return args

@@ -9,11 +9,14 @@ from vllm.entrypoints.launchers.api_server.entry import run_server
 from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
 
 from drafting.engine.arguments import Arguments
+from drafting.engine.draft_engine import run_drafter
 
 if __name__ == "__main__":
     job, options = sys.argv[1], json.loads(sys.argv[2])
     if job == "check":
         print("\n" + json.dumps([asdict(fault) for fault in Arguments().faults(options)]))
+    elif job == "draft":
+        run_drafter(options)
     else:
         cli_env_setup()
         uvloop.run(run_server(Arguments().parse(options)))

@@ -7,19 +7,21 @@ from vllm.logger import init_logger
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from drafting.engine.int8 import quantize
-from drafting.engine.options import INT8_DRAFTS
+from drafting.engine.options import INT8_DRAFTS, INT8_MODEL
+from drafting.engine.outside_drafts import OutsideDraftWorker
 
 logger = init_logger("vllm.paceline")
 
 
-class CpuWorker(CPUWorker):
+class CpuWorker(OutsideDraftWorker, CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         _reuse_compiled_models()
         super().load_model(*args, **kwargs)
-        drafter = getattr(self.model_runner, "drafter", None)
-        wanted = self.vllm_config.additional_config.get(INT8_DRAFTS)
-        if wanted and drafter and self.model_config.dtype == torch.bfloat16:
-            logger.info("%d layers of the draft model run in int8", quantize(drafter.model))
+        runner, wanted = self.model_runner, self.vllm_config.additional_config
+        colocated = getattr(runner, "drafter", None) if INT8_DRAFTS in wanted else None
+        owner = runner if INT8_MODEL in wanted else colocated
+        if owner and self.model_config.dtype == torch.bfloat16:
+            logger.info("%d layers of the draft model run in int8", quantize(owner.model))
 
 
 def _reuse_compiled_models() -> None:

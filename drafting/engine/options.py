@@ -6,9 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from drafting.engine.graphs import capture_sizes, k_table
-from drafting.spec import EngineSpec, Speculation
+from drafting.spec import DrafterSpec, EngineSpec, Speculation
 
+# Keys of vLLM's `additional_config`, which our workers read.
 INT8_DRAFTS = "paceline_int8_drafts"
+INT8_MODEL = "paceline_int8_model"
+OUTSIDE_DRAFTS = "paceline_outside_drafts"
+
+_CPU_WORKER = "drafting.engine.cpu_worker.CpuWorker"
 
 _HTTP = "Ray Serve does the listening; set it under the top-level http_options"
 OWNED_OPTIONS = {
@@ -53,22 +58,44 @@ def plain_options(spec: EngineSpec, k: int) -> dict[str, Any]:
 def paceline_options(spec: EngineSpec) -> dict[str, Any]:
     drafter = spec.speculation
     options = plain_options(spec, drafter.max_k if drafter else 0)
-    options["scheduler_cls"] = "drafting.engine.scheduler.create_scheduler"
+    options["scheduler_cls"] = "drafting.engine.core.create_scheduler"
     options.setdefault("max_num_seqs", spec.max_num_seqs)
     if spec.on_cpu:
-        options.setdefault("worker_cls", "drafting.engine.cpu_worker.CpuWorker")
+        options.setdefault("worker_cls", _CPU_WORKER)
     if spec.devices > 1:
         # Inside a placement group vLLM would pick Ray, and ask again for the replica's own GPUs.
         options.setdefault("distributed_executor_backend", "mp")
+    if drafter and drafter.separate:
+        options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": drafter.max_k}
+        options[f"additional_config.{OUTSIDE_DRAFTS}"] = 1
+        options["async_scheduling"] = False  # a step cannot be planned before its drafts are in
+        options.setdefault("worker_cls", "drafting.engine.outside_drafts.OutsideDraftWorker")
     if drafter:
         table = k_table(drafter.lengths, spec.max_num_seqs)
         options["speculative_config"]["num_speculative_tokens_per_batch_size"] = table
         if not spec.on_cpu:
             _capture_every_k(options, spec, drafter)
-        elif drafter.int8 and drafter.method == "draft_model":
+        elif drafter.int8 and drafter.method == "draft_model" and not drafter.separate:
             # Here it also becomes part of vLLM's key for compiled models.
             options[f"additional_config.{INT8_DRAFTS}"] = 1
     return options
+
+
+def drafter_options(spec: DrafterSpec) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "model": spec.model,
+        "max_model_len": -1,  # as long as fits
+        "enable_prefix_caching": True,
+        "async_scheduling": False,  # it would add a step to every reply
+        "disable_log_stats": True,
+    }
+    if spec.on_cpu:
+        # The smallest block, since each branch computes its last block afresh.
+        options |= {"block_size": 32, "kv_cache_memory_bytes": 1 << 30, "worker_cls": _CPU_WORKER}
+        options |= {f"additional_config.{INT8_MODEL}": 1} if spec.int8 else {}
+    else:
+        options["gpu_memory_utilization"] = round(0.9 * spec.gpu_share, 4)
+    return options | {key: value for key, value in spec.engine_args.items() if value is not None}
 
 
 def _capture_every_k(options: dict[str, Any], spec: EngineSpec, drafter: Speculation) -> None:

@@ -4,6 +4,7 @@ This runs in vLLM's engine process and never waits on anything. The replica call
 vLLM's own utility channel, which the engine serves between steps.
 """
 
+from collections.abc import Sequence
 from dataclasses import fields
 from operator import attrgetter
 from typing import Any
@@ -11,11 +12,11 @@ from typing import Any
 from vllm.logger import init_logger
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine.core import EngineCore
 
 from drafting.engine.limits import why_k_is_held
 from drafting.plan import Plan
 from drafting.recorder import Recorder
+from drafting.remote.protocol import Endpoint
 from drafting.step import Step
 
 logger = init_logger("vllm.paceline")
@@ -40,7 +41,7 @@ class PacedScheduler(Scheduler):
         live = self.num_spec_tokens and not why_k_is_held(self.vllm_config)
         self.dynamic_sd_lookup = _PlanLookup(self.recorder, self.num_spec_tokens) if live else None
 
-    def exchange(self, plan: Plan | None) -> list[tuple[Any, ...]]:
+    def exchange(self, plan: Plan | None, drafters: Sequence[Endpoint] = ()) -> list[tuple[Any, ...]]:
         """Follow a new plan, and hand over the steps recorded since the last call."""
         if plan:
             self.recorder.follow(plan)
@@ -85,16 +86,3 @@ class PacedScheduler(Scheduler):
 
 class AsyncPacedScheduler(PacedScheduler, AsyncScheduler):
     pass
-
-
-def _exchange(core: Any, plan: list[Any] | None) -> Any:
-    return core.scheduler.exchange(Plan.from_wire(plan) if plan else None)
-
-
-def create_scheduler(*, vllm_config: Any, **kwargs: Any) -> PacedScheduler:
-    """Given as `scheduler_cls`: vLLM decides on async scheduling only after that is named."""
-    EngineCore.paceline_exchange = _exchange
-    scheduler = (
-        AsyncPacedScheduler if vllm_config.scheduler_config.async_scheduling else PacedScheduler
-    )
-    return scheduler(vllm_config=vllm_config, **kwargs)

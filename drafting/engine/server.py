@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,7 @@ from vllm.tool_parsers import ToolParserManager
 from drafting.engine.arguments import Arguments
 from drafting.engine.limits import why_k_is_held
 from drafting.plan import Plan
+from drafting.remote.protocol import Endpoint
 from drafting.step import Step
 
 
@@ -60,10 +62,10 @@ class Engine:
     def dead(self) -> bool:
         return bool(self.client.errored)
 
-    async def exchange(self, plan: Plan | None) -> list[Step]:
+    async def exchange(self, plan: Plan | None, drafters: Sequence[Endpoint] = ()) -> list[Step]:
         """Hand the scheduler a plan and take its steps. It answers when its current step ends."""
-        wire = plan.to_wire() if plan else None
-        ranks = await self.client.engine_core.call_utility_all_async("paceline_exchange", wire)
+        wire = plan.to_wire() if plan else None, [astuple(endpoint) for endpoint in drafters]
+        ranks = await self.client.engine_core.call_utility_all_async("paceline_exchange", *wire)
         return [Step(*fields) for steps in ranks for fields in steps]
 
     async def warm_up(self) -> None:

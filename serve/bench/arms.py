@@ -1,6 +1,7 @@
 """Starts and stops the servers that a comparison measures."""
 
 import contextlib
+import copy
 import os
 import signal
 import socket
@@ -10,13 +11,16 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from drafting.engine.cpu import cpu_environment, cpu_options, usable_cores
 from drafting.engine.options import plain_options
 from drafting.engine.process import plain_vllm_command
 from drafting.faults import PacelineError
 from serve.client import answers
-from serve.config_file import App
+from serve.config_file import App, ConfigFile
 
 _START_SECONDS = 3600
 _STOP_SECONDS = 60
@@ -33,14 +37,28 @@ def paceline(path: Path, app: App) -> contextlib.AbstractContextManager[str]:
     return _serving(command, {}, f"http://127.0.0.1:{port}{app.route_prefix.rstrip('/')}")
 
 
+@contextlib.contextmanager
+def variant(file: ConfigFile, app: App, **drafter: Any) -> Iterator[str]:
+    """Paceline on the same config, with other keys under `drafter`."""
+    args = app.config.model_dump(exclude_defaults=True)
+    args["drafter"] = {k: v for k, v in (args["drafter"] | drafter).items() if v is not None}
+    document = copy.deepcopy(file.document)
+    document["applications"][app.index] |= {"args": args, "deployments": []}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "config.yaml")
+        path.write_text(yaml.safe_dump(document), encoding="utf-8")
+        with paceline(path, app) as url:
+            yield url
+
+
 def plain_vllm(app: App, k: int) -> contextlib.AbstractContextManager[str]:
-    """The same target, drafter and options, with every CPU setting that Paceline gives itself."""
+    """The same target, drafter and options, with the cores and settings of Paceline's target."""
     spec, port, env = app.config.engine_spec(), free_port(), dict(app.env_vars)
     options = plain_options(spec, k) | {"host": "127.0.0.1", "port": port}
     if spec.on_cpu:
         environ = os.environ | env
         options = cpu_options(options, environ)
-        env |= cpu_environment(options, environ, usable_cores(), spec.devices)
+        env |= cpu_environment(options, environ, usable_cores(), spec.devices, *app.config.cpu_share(0))
     return _serving(plain_vllm_command(options), env, f"http://127.0.0.1:{port}")
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,13 +12,22 @@ from drafting.totals import Tally, Totals
 from serve.client import speculation
 
 
-async def read_totals(client: httpx.AsyncClient) -> tuple[Totals, bool]:
-    """The counts, if the endpoint has any, and whether it is Paceline."""
+@dataclass(frozen=True)
+class Counters:
+    totals: Totals
+    is_paceline: bool = False
+    drafter_rounds: int = 0
+    drafter_hits: int = 0
+
+
+async def read_counters(client: httpx.AsyncClient) -> Counters:
     with suppress(PacelineError):
-        return Totals((await speculation(client)).by_k), True
+        status = await speculation(client)
+        rounds, hits = (sum(getattr(d, n) for d in status.drafters) for n in ("rounds", "hits"))
+        return Counters(Totals(status.by_k), True, rounds, hits)
     with suppress(httpx.HTTPError, ValueError):
-        return vllm_totals((await client.get("/metrics")).raise_for_status().text), False
-    return Totals(), False
+        return Counters(vllm_totals((await client.get("/metrics")).raise_for_status().text))
+    return Counters(Totals())
 
 
 def vllm_totals(metrics: str) -> Totals:

@@ -12,7 +12,7 @@ from statistics import median
 import httpx
 
 from drafting.faults import PacelineError
-from serve.bench.counters import read_totals
+from serve.bench.counters import read_counters
 from serve.bench.prompts import Messages, Workload, in_turns
 from serve.bench.results import Phase
 from serve.client import client_options, model_name, require_success, speculation, unreachable
@@ -67,7 +67,7 @@ async def _phase(
     max_tokens: int,
 ) -> Phase:
     await asyncio.sleep(_COUNTS_SETTLE_SECONDS)
-    before, is_paceline = await read_totals(client)
+    before = await read_counters(client)
     waiting, answers, k_over_time = iter(prompts), [], []
     started = time.perf_counter()
 
@@ -76,7 +76,7 @@ async def _phase(
             answers.append(await _ask(client, model, messages, max_tokens))
 
     async def sample_k() -> None:
-        while is_paceline:
+        while before.is_paceline:
             await asyncio.sleep(_SAMPLE_K_SECONDS)
             with contextlib.suppress(PacelineError):
                 k = (await speculation(client)).k
@@ -93,7 +93,8 @@ async def _phase(
         await asyncio.gather(sampler, *streams, return_exceptions=True)
 
     await asyncio.sleep(_COUNTS_SETTLE_SECONDS)
-    counted = (await read_totals(client))[0] - before
+    after = await read_counters(client)
+    counted, rounds = after.totals - before.totals, after.drafter_rounds - before.drafter_rounds
     tokens = sum(answer.tokens for answer in answers)
     decoding = sum(answer.decode_seconds for answer in answers)
     overall = counted.overall
@@ -110,6 +111,7 @@ async def _phase(
         acceptance_by_position=overall.acceptance_by_position,
         by_k=counted.by_k,
         k_over_time=k_over_time,
+        hit_rate=(after.drafter_hits - before.drafter_hits) / rounds if rounds > 0 else None,
     )
 
 

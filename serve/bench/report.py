@@ -18,7 +18,7 @@ def throughput_chart(results: Results) -> str:
     colours, lines = cycle(_PEERS), []
     for arm in results.arms:
         ours = arm is results.arms[0]
-        colour = _OURS if ours else next(colours) if arm.k else _NO_SPECULATION
+        colour = _OURS if ours else _NO_SPECULATION if arm.k == 0 else next(colours)
         points = [(_time_per_token_ms(arm, level), arm.rate(level)) for level in results.levels]
         labels = [f"{n} stream{'s' * (n > 1)}" for n in results.levels] if ours else []
         lines.append(Line(arm.name, colour, points, labels, bold=ours))

@@ -27,6 +27,8 @@ class Phase(BaseModel):
     by_k: dict[int, Tally]
     k_over_time: list[tuple[float, int]]
     """Seconds into the phase, and the K in use."""
+    hit_rate: float | None = None
+    """With separate drafters, the share of rounds whose outcome they had foreseen."""
 
 
 class Arm(BaseModel):
@@ -76,6 +78,8 @@ class Results(BaseModel):
                 parts.append(f"{ratio:.2f}x the best fixed K ({best})")
             if parts:
                 lines.append(f"At {level} stream{'s' * (level > 1)}: {'; '.join(parts)}")
+        if rates := [phase.hit_rate for phase in ours.phases if phase.hit_rate is not None]:
+            lines.append(f"The drafters foresaw {fmean(rates):.0%} of rounds")
         if peers and len(ours.phases) > 1:
             ratios = "; ".join(f"{ours.mean_ratio(peer):.2f}x {peer.name}" for peer in peers)
             lines.append(f"Mean over the {len(ours.phases)} phases: {ratios}")

@@ -65,7 +65,8 @@ def bench(subject: str, load: Load, k: str | None, json: Path | None, report: Pa
 
 
 def _compare(path: Path, k: str | None, load: Load, json: Path | None) -> Results:
-    app, *others = check_file(path).apps
+    file = check_file(path)
+    app, *others = file.apps
     config = app.config
     if others or config.target.replicas > 1:
         raise PacelineError(
@@ -74,10 +75,14 @@ def _compare(path: Path, k: str | None, load: Load, json: Path | None) -> Result
         )
     largest = config.drafter.max_k if config.drafter else 0
     default = sorted({0, largest, *(n for n in (1, 3, 5, 7, 11) if n < largest)})
-    fixed = numbers("--k", k, 0, largest) if k else default
+    fixed = numbers("--k", k, 0, largest) if k else [0] if config.drafter_spec() else default
 
     def contenders() -> Iterator[_Contender]:
         yield "Paceline", None, arms.paceline(path, app)
+        if config.drafter_spec():
+            yield "overlap off", None, arms.variant(file, app, overlap=False)
+            own = ("placement", "replicas", "accelerator", "num_gpus", "engine_args", "overlap")
+            yield "colocated", None, arms.variant(file, app, **dict.fromkeys(own))
         for n in dict.fromkeys(fixed):
             yield f"vLLM K={n}" if n else "vLLM, no speculation", n, arms.plain_vllm(app, n)
 

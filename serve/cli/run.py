@@ -66,7 +66,7 @@ def run(path: Path, port: int | None, verbose: bool) -> None:
     with local_ray(show_logs=verbose) as folder:
         signals.listen()  # Ray has replaced the handler of SIGTERM
         for app in file.apps:
-            require_room(app.config.demand(), [node["Resources"] for node in ray.nodes()])
+            require_room(app.config.demands(), [node["Resources"] for node in ray.nodes()])
         client = serve_start(
             http_options=schema.http_options.model_dump(),
             proxy_location=schema.proxy_location,

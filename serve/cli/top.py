@@ -74,6 +74,15 @@ def _sections(status: Status) -> Iterator[RenderableType]:
         replicas.add_row(*map(Text, (r.id, r.node, r.hardware, *figures)))
     yield from (Text(), replicas, Text())
 
+    if status.drafters:
+        drafters = _table("Drafter", "Node", "Targets", "Sequences", "Load", "Hit rate", "Wait ms")
+        for d in status.drafters:
+            figures = (f"{d.load:.0%}", f"{d.hit_rate:.0%}", f"{d.wait_ms:.1f}")
+            drafters.add_row(*map(Text, (d.id, d.node, str(d.targets), str(d.sequences), *figures)))
+        yield from (drafters, Text())
+    elif status.placement == "separate":
+        yield Text("No drafter is up, so requests go without speculation\n", "yellow")
+
     if not status.tuners and status.method:
         yield _acceptance(status.acceptance_by_position)
     for hardware, insight in status.tuners.items():

@@ -7,12 +7,14 @@ import itertools
 import json
 import os
 import sys
+import time
 from collections import Counter
 
 import numpy as np
 
 from drafting import Plan, Step
 from drafting.engine.cpu import cpu_environment, usable_cores
+from drafting.engine.drafter_process import DrafterProcess
 from drafting.engine.options import paceline_options
 from drafting.totals import Totals
 from serve.config import Config
@@ -66,9 +68,15 @@ def generate(engine, requests, ids=itertools.count()):  # noqa: B008
 
 
 def main(args, runner, samples=0):
+    spec = Config.model_validate(args).drafter_spec()
+    drafter = spec and DrafterProcess(spec, "drafter", "127.0.0.1", slots=2)
     engine = start(args, runner)
     scheduler = engine.engine_core.engine_core.scheduler
     scheduler.exchange(Restless.fixed(0))
+    if drafter:  # it ends with this process
+        scheduler.exchange(None, [drafter.endpoint])
+        scheduler.remote.patience.floor_seconds = 5  # every draft is verified, however busy the host
+        time.sleep(0.5)
     greedy = {"temperature": 0, "max_tokens": 48}
     result = {"tokens": generate(engine, [(prompt, greedy) for prompt in prompts()])}
 

@@ -5,7 +5,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from drafting.checks import ROCM_ATTENTION_BACKENDS
 from drafting.engine.arguments import Arguments
-from drafting.engine.options import paceline_options
+from drafting.engine.options import drafter_options, paceline_options
 from serve import preflight
 from serve.cli.check import check_file
 from serve.cli.init import list_recipes
@@ -24,6 +24,8 @@ def test_recipes_pass_the_offline_check_and_vllms_parser(path, arguments, monkey
     config = check_file(path, offline=True).apps[0].config
     parsed = arguments.parse(paceline_options(config.engine_spec()))
     assert parsed.model == config.target.model
+    if config.drafter_spec():
+        assert arguments.parse(drafter_options(config.drafter_spec())).model == config.drafter.model
     assert parsed.speculative_config["num_speculative_tokens"] == config.drafter.max_k
     assert parsed.speculative_config.items() >= config.drafter.speculative_args.items()
 

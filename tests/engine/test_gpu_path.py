@@ -19,7 +19,7 @@ from drafting import Plan, Step
 from drafting.engine.arguments import Arguments
 from drafting.engine.limits import why_k_is_held
 from drafting.engine.options import paceline_options
-from drafting.engine.scheduler import create_scheduler
+from drafting.engine.core import create_scheduler
 from drafting.recorder import Recorder
 from serve.config import Config
 from tests.tiny import args_for

@@ -12,9 +12,9 @@ from tests.engine.scenario import K_CYCLE, RESULT
 from tests.servers import ROOT
 from tests.tiny import PAIRS, args_for
 
-METHODS = ["draft_model", "ngram", "native_mtp", "gemma4_mtp", "eagle3", "dflash", "dspark"]
+METHODS = ["draft_model", "separate", "ngram", "native_mtp", "gemma4_mtp", "eagle3", "dflash", "dspark"]
 CASES = [(m, runner) for m in METHODS for runner in ("V1", "V2") if (m, runner) != ("dspark", "V1")]
-SAMPLES = 1500
+SAMPLED, SAMPLES = ("eagle3", "separate"), 1500
 # A cache too small for all four requests, and a token budget smaller than most prompts.
 CRAMPED = {
     "max_model_len": 128,
@@ -50,7 +50,7 @@ class Runs:
                 run, plain, "V1", SAMPLES * (target == "target")
             )
         if (pair, runner) not in self.started:
-            samples = SAMPLES * ((pair, runner) == ("eagle3", "V1"))
+            samples = SAMPLES * ((pair in SAMPLED and runner == "V1"))
             args = args_for(self.models, pair, **cramped)
             self.started[pair, runner] = self.pool.submit(run, args, runner, samples)
         return self.started[target], self.started[pair, runner]
@@ -96,8 +96,9 @@ def standard_score(first, second):
     return (statistic - freedom) / (2 * freedom) ** 0.5
 
 
-def test_sampling_keeps_the_targets_distribution(runs):
-    plain, paced = runs.results("eagle3", "V1")
+@pytest.mark.parametrize(("pair", "runner"), [(pair, "V1") for pair in SAMPLED])
+def test_sampling_keeps_the_targets_distribution(runs, pair, runner):
+    plain, paced = runs.results(pair, runner)
     accepted, drafted = paced["sampled_drafts"]
     assert 0.05 * drafted < accepted < drafted
     assert standard_score(plain["samples"], paced["samples"]) < 3.5
@@ -108,10 +109,13 @@ def test_sampling_keeps_the_targets_distribution(runs):
     assert standard_score(plain["samples"], biased) > 3.5
 
 
-def test_tensor_parallel_target(runs, models):
-    args = args_for(models, "eagle3", **CRAMPED)
+@pytest.mark.parametrize(("pair", "runner"), [("eagle3", "V1"), ("separate", "V1")])
+def test_tensor_parallel_target(runs, models, pair, runner):
+    args = args_for(models, pair, **CRAMPED)
+    if pair == "separate":
+        args["drafter"]["model"] = str(models / "one-head")
     args["target"]["tensor_parallel_size"] = 2
-    plain, _ = runs.results("eagle3", "V1")
+    plain, _ = runs.results(pair, runner)
     paced = run(args)
     assert paced["tokens"] == plain["tokens"]
     assert {int(k) for k in paced["verified_k"]} == set(K_CYCLE)

@@ -124,11 +124,24 @@ def test_a_gpu_target_asks_for_its_gpus_on_one_node(monkeypatch):
 
 
 def test_gpus_spread_too_thin_are_refused():
-    demand = read_args({"target": GPU_TARGET})[0].demand()
-    label = {"accelerator_type:AMD-Instinct-MI355X-OAM": 1}
+    demand = read_args({"target": GPU_TARGET})[0].demands()
+    label = {"CPU": 8, "accelerator_type:AMD-Instinct-MI355X-OAM": 1}
     require_room(demand, [{"GPU": 8, **label}])
     with pytest.raises(PacelineError, match="2 x 4 MI355X"):
         require_room(demand, [{"GPU": 3, **label}] * 3 + [{"GPU": 8}])
+
+
+def test_separate_drafters_take_shares_of_the_gpus_that_are_left(monkeypatch):
+    monkeypatch.setenv(CHECKED, "1")
+    drafter = {"method": "draft_model", "model": "d", "placement": "separate", "num_gpus": 0.25}
+    args = {"target": GPU_TARGET, "drafter": drafter | {"replicas": 4}}
+    deployment = build(args)._bound_deployment.init_args[1]._bound_deployment
+    assert (deployment.name, deployment.num_replicas) == ("Drafter", 4)
+    assert deployment.ray_actor_options["num_gpus"] == 0.25
+    node = {"CPU": 8, "accelerator_type:AMD-Instinct-MI355X-OAM": 1}
+    require_room(read_args(args)[0].demands(), [node | {"GPU": 9}])
+    with pytest.raises(PacelineError, match=r"drafter\.accelerator"):
+        require_room(read_args(args)[0].demands(), [node | {"GPU": 8}])
 
 
 def test_plain_serve_run_gets_the_same_errors():

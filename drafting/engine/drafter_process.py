@@ -1,0 +1,72 @@
+"""Starts and watches a separate drafter's process. Loads no vLLM.
+
+A process of its own keeps Ray's threads from sharing the interpreter with the drafting loop.
+"""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from typing import IO
+
+from drafting.engine.options import drafter_options
+from drafting.engine.process import QUIET_ENVIRONMENT
+from drafting.engine.cpu import cpu_environment, cpu_options, usable_cores
+from drafting.remote.protocol import Endpoint
+from drafting.spec import DrafterSpec
+from drafting.status import DrafterLoad
+
+# Branches that may run ahead at once, over all sequences. A CPU pays for each in full.
+_CPU_BRANCHES, _GPU_BRANCHES = 4, 256
+
+
+class DrafterProcess:
+    def __init__(self, spec: DrafterSpec, name: str, host: str, slot: int = 0, slots: int = 1) -> None:
+        """Return once it is listening."""
+        options = drafter_options(spec)
+        environ: Mapping[str, str] = QUIET_ENVIRONMENT | os.environ
+        if spec.on_cpu:
+            options = cpu_options(options, environ)
+            environ = {**environ, **cpu_environment(options, environ, usable_cores(), 1, slot, slots)}
+        reading, writing = os.pipe()
+        job = {
+            "options": options,
+            "overlap": spec.overlap,
+            "max_branches": _CPU_BRANCHES if spec.on_cpu else _GPU_BRANCHES,
+            "host": host,
+            "reports": writing,
+        }
+        if "VLLM_CPU_OMP_THREADS_BIND" not in environ:  # binding needs a worker process
+            environ = {**environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "drafting.engine", "draft", json.dumps(job)],
+            env=environ,
+            stdin=subprocess.PIPE,  # carries the secret, and its end stops the process
+            pass_fds=[writing],
+            text=True,
+        )
+        os.close(writing)
+        secret = secrets.token_urlsafe(32)
+        print(secret, file=self.process.stdin, flush=True)
+        reports = os.fdopen(reading)
+        first = json.loads(reports.readline() or '{"error": "its process ended"}')
+        if "error" in first:
+            self.stop()
+            raise RuntimeError(f"the drafter: {first['error']}")
+        self.endpoint = Endpoint(name, host, first["port"], secret)
+        self.load = DrafterLoad()
+        self.heard_at = time.monotonic()
+        threading.Thread(target=self._follow, args=(reports,), daemon=True).start()
+
+    def _follow(self, reports: IO[str]) -> None:
+        with reports:
+            for line in reports:
+                self.load, self.heard_at = DrafterLoad.model_validate_json(line), time.monotonic()
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.communicate()

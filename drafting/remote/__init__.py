@@ -1,0 +1,1 @@
+"""Separate drafters: the protocol, the target's side of it and the drafter's."""

@@ -1,0 +1,242 @@
+"""The target's side: which drafter has which request, and which drafters are worth waiting for.
+
+The target owns the truth. It sends committed tokens, any drafter can rebuild from them, and
+whatever goes wrong here, the step goes on without drafts.
+"""
+
+import itertools
+import queue
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from drafting.remote.channel import Channel, Inbox
+from drafting.remote.patience import Patience
+from drafting.remote.protocol import Ask, Commit, Draft, Drafts, Endpoint
+
+_LONG_CATCH_UP = 80
+"""A drafter that is more tokens behind than this catches up without being waited for."""
+_MAX_TOKENS_A_MESSAGE = 4 << 20
+_REDIAL_SECONDS = 1.0
+_TRIAL_SECONDS = 0.25
+_PRIME_SECONDS = 20.0
+
+
+@dataclass(eq=False)
+class _Drafter:
+    channel: Channel
+    dialled_at: float
+    trusted: bool = False
+    """It has answered in time since it connected or last stalled us. Only then is it used."""
+    trial: tuple[int, float] | None = None
+    """The sequence of a test question that it has not answered, and when that was sent."""
+    tried_at: float = float("-inf")
+    owed_since: float | None = None
+    sequences: dict[int, "_Sequence"] = field(default_factory=dict)
+    placed: int = 0
+    commits: list[Commit] = field(default_factory=list)
+    released: list[int] = field(default_factory=list)
+    waited: list[float] = field(default_factory=list)
+
+    @property
+    def usable(self) -> bool:
+        return self.trusted and not self.channel.closed
+
+
+@dataclass(eq=False)
+class _Sequence:
+    name: str
+    id: int
+    drafter: _Drafter
+    sent: int = 0
+    priming_since: float | None = None
+    drafted_in: int = -1
+
+
+class RemoteDrafts:
+    def __init__(self, vocab_size: int) -> None:
+        self.patience = Patience()
+        self.stalls = 0
+        """Times that a drafter kept the target waiting in vain, and was set aside for it."""
+        self._vocab_size = vocab_size
+        self._inbox: Inbox = queue.Queue(maxsize=1024)
+        self._drafters: dict[str, _Drafter] = {}
+        self._sequences: dict[str, _Sequence] = {}
+        self._ids = itertools.count()
+        self._round = self._k = self._batch = 0
+        self._asked_at = 0.0
+        self._resumed_at = time.perf_counter()
+        self._awaited: set[_Sequence] = set()
+        self._asked: set[_Drafter] = set()
+        self._drafts: dict[str, list[int]] = {}
+
+    def connect(self, endpoints: Iterable[Endpoint]) -> None:
+        """Dial new drafters. A connection ends only when it fails, not when it goes unlisted."""
+        self._drain()
+        now = time.perf_counter()
+        for name, drafter in list(self._drafters.items()):
+            if drafter.channel.closed and now - drafter.dialled_at > _REDIAL_SECONDS:
+                del self._drafters[name]
+        for endpoint in endpoints:
+            if endpoint.id not in self._drafters:
+                channel = Channel(endpoint, self._vocab_size, self._inbox)
+                self._drafters[endpoint.id] = drafter = _Drafter(channel, now)
+                self._try(drafter, now)
+        self._flush()
+
+    def prime(self, k: int, prompts: Mapping[str, Sequence[int]]) -> None:
+        """Have drafters read new prompts while the target does."""
+        if k and prompts:
+            self._k = k
+            self.release(prompts)  # a request that resumes after preemption starts afresh
+            self._commit(prompts)
+        self._flush()
+
+    def ask(self, k: int, committed: Mapping[str, Sequence[int]]) -> bool:
+        """After a step, ask for the next drafts. Return whether any are now on their way."""
+        self._drain()
+        now = time.perf_counter()
+        if committed:
+            self.patience.note_step(now - self._resumed_at)
+        drafted = [s for s in map(self._sequences.get, committed) if s and s.drafted_in == self._round]
+        if drafted:
+            gained = sum(len(committed[s.name]) - s.sent - 1 for s in drafted)
+            self.patience.note_accepted(gained / len(drafted))
+
+        self._round += 1
+        self._asked_at, self._batch = now, len(committed)
+        self._awaited, self._drafts = set(), {}
+        if k and committed:
+            self._k = k
+            self._commit(committed)
+            for drafter in self._drafters.values():
+                self._try(drafter, now)
+        self._flush()
+        return bool(self._awaited)
+
+    def collect(self) -> dict[str, list[int]]:
+        """Before a step, take the drafts that are in, waiting for the rest while that pays."""
+        began = time.perf_counter()
+        asked, self._asked = dict.fromkeys(self._asked, 0.0), set()
+        self._drain()
+        while self._awaited:
+            missing, present = len(self._awaited), len(self._drafts)
+            budget = self.patience.seconds(missing, present, self._batch - missing - present)
+            late = {sequence.drafter for sequence in self._awaited}
+            arrived = self._receive(self._asked_at + budget - time.perf_counter())
+            asked |= dict.fromkeys(late, time.perf_counter() - began)
+            if not arrived:
+                break
+        self._resumed_at = now = time.perf_counter()
+        for drafter, seconds in asked.items():
+            drafter.waited = [*drafter.waited[-15:], seconds]
+            owed = drafter.owed_since
+            if owed is not None and now - owed >= self.patience.seconds():
+                self._set_aside(drafter)
+        drafts, self._drafts, self._awaited = self._drafts, {}, set()
+        return drafts
+
+    def release(self, names: Iterable[str]) -> None:
+        for name in names:
+            if sequence := self._sequences.pop(name, None):
+                del sequence.drafter.sequences[sequence.id]
+                sequence.drafter.released.append(sequence.id)
+                self._awaited.discard(sequence)
+                if not sequence.drafter.sequences:
+                    sequence.drafter.owed_since = None
+
+    def _commit(self, committed: Mapping[str, Sequence[int]]) -> None:
+        now, room = time.perf_counter(), _MAX_TOKENS_A_MESSAGE
+        for name, tokens in committed.items():
+            if not (sequence := self._place(name)):
+                continue
+            drafter, behind = sequence.drafter, len(tokens) - sequence.sent
+            if sequence.priming_since is not None:
+                if now - sequence.priming_since > _PRIME_SECONDS:
+                    sequence.priming_since, drafter.trusted = now, False
+                continue
+            if not 0 < behind <= room:
+                continue
+            room -= behind
+            prime = not sequence.sent or behind > _LONG_CATCH_UP
+            drafter.commits.append(Commit(sequence.id, sequence.sent, list(tokens[-behind:]), prime))
+            sequence.sent = len(tokens)
+            if prime:
+                sequence.priming_since = now
+            else:
+                self._awaited.add(sequence)
+                self._asked.add(drafter)
+                drafter.owed_since = drafter.owed_since or self._asked_at
+
+    def _place(self, name: str) -> _Sequence | None:
+        """A request stays with its drafter, unless that is out of use and another is not."""
+        sequence = self._sequences.get(name)
+        if sequence and sequence.drafter.usable:
+            return sequence
+        if not (usable := [drafter for drafter in self._drafters.values() if drafter.usable]):
+            return None
+        self.release([name])
+        drafter = min(usable, key=lambda d: (len(d.sequences), d.placed))
+        drafter.placed += 1
+        sequence = self._sequences[name] = _Sequence(name, next(self._ids), drafter)
+        drafter.sequences[sequence.id] = sequence
+        return sequence
+
+    def _set_aside(self, drafter: _Drafter) -> None:
+        self.stalls += drafter.trusted
+        drafter.trusted, drafter.owed_since = False, None
+
+    def _try(self, drafter: _Drafter, now: float) -> None:
+        """Time a drafter that is out of use, on a question that nobody waits for."""
+        if not drafter.trusted and not drafter.trial and now - drafter.tried_at > _TRIAL_SECONDS:
+            drafter.trial, drafter.tried_at = (next(self._ids), now), now
+            drafter.commits.append(Commit(drafter.trial[0], 0, [0]))
+
+    def _flush(self) -> None:
+        for drafter in self._drafters.values():
+            if drafter.commits or drafter.released:
+                k = max(self._k, 1)
+                drafter.channel.send(
+                    Ask(self._round, k, drafter.commits, drafter.released, drafter.waited)
+                )
+                drafter.commits, drafter.released, drafter.waited = [], [], []
+
+    def _drain(self) -> None:
+        for _ in range(self._inbox.qsize()):
+            self._handle(*self._inbox.get_nowait())
+
+    def _receive(self, seconds: float) -> bool:
+        if seconds <= 0:
+            return False
+        try:
+            self._handle(*self._inbox.get(timeout=seconds))
+        except queue.Empty:
+            return False
+        return True
+
+    def _handle(self, channel: Channel, arrived_at: float, message: Drafts | None) -> None:
+        drafter = self._drafters.get(channel.endpoint.id)
+        if not drafter or drafter.channel is not channel:
+            return
+        for draft in message.drafts if message else ():
+            if draft.round > self._round or max(draft.tokens, default=0) >= self._vocab_size:
+                channel.close("it sent a token or a round that does not exist")
+            if not channel.closed:
+                self._take(drafter, draft, arrived_at)
+        if channel.closed:
+            drafter.owed_since = None
+            self._awaited = {s for s in self._awaited if s.drafter is not drafter}
+
+    def _take(self, drafter: _Drafter, draft: Draft, arrived_at: float) -> None:
+        if drafter.trial and draft.sequence == drafter.trial[0]:
+            # With a margin, so that a drafter on the edge is not taken back only to stall again.
+            drafter.trusted = arrived_at - drafter.trial[1] <= 0.8 * self.patience.seconds()
+            drafter.trial = None
+            drafter.released.append(draft.sequence)
+        elif sequence := drafter.sequences.get(draft.sequence):
+            if sequence in self._awaited and draft.round == self._round:
+                self._awaited.remove(sequence)
+                self._drafts[sequence.name] = draft.tokens[: self._k]
+                sequence.drafted_in, drafter.owed_since = self._round, None
+            elif not draft.tokens:
+                sequence.priming_since = None

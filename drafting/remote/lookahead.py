@@ -1,0 +1,169 @@
+"""The drafter's side: drafts on demand, and works ahead while the target verifies.
+
+A round can end in two ways: all drafts are accepted and the target adds one token, or it replaces
+one of them. The main branch carries on as if the first happened. Side branches take the drafter's
+next-best token at its most doubtful positions. When the outcome arrives and a branch foresaw it,
+the next draft is ready.
+"""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from drafting.remote.protocol import Commit, Draft, ProtocolError
+
+Guesses = list[tuple[int, float]]
+"""The likeliest tokens at one position with their probabilities, the drafted one first."""
+
+_SIDE_BRANCHES = 4
+_LEAST_CHANCE = 0.03
+
+
+class Generator(Protocol):
+    """Greedy generation. Jobs share their prefixes' KV cache, also with jobs that have ended."""
+
+    max_length: int
+    vocab_size: int
+
+    def start(self, job: int, prompt: list[int]) -> None: ...
+    def stop(self, job: int) -> None: ...
+    def step(self) -> Iterable[tuple[int, Guesses]]: ...
+
+
+@dataclass(eq=False)
+class _Branch:
+    owner: "Sequence"
+    guesses: list[Guesses] = field(default_factory=list)
+    """A position each, from the end of the committed tokens."""
+    forced: int = 0
+    """This many leading positions are an assumed outcome, and no draft."""
+    goal: int = 0
+    job: int | None = None
+
+    @property
+    def tokens(self) -> list[int]:
+        return [position[0][0] for position in self.guesses]
+
+
+@dataclass(eq=False)
+class Sequence:
+    id: int
+    replies: list[Draft]
+    """Its connection's drafts that are ready to send."""
+    committed: list[int] = field(default_factory=list)
+    branches: list[_Branch] = field(default_factory=list)
+    """The main one first."""
+    k: int = 0
+    offer: int = 0
+    """The length of this round's draft."""
+    owed: int | None = None
+    """The round that awaits a draft."""
+    forked: bool = False
+
+
+class Lookahead:
+    def __init__(self, generator: Generator, overlap: bool, max_branches: int) -> None:
+        self.asks = self.hits = 0
+        self.sequences: set[Sequence] = set()
+        self._generator = generator
+        self._overlap = overlap
+        self._max_branches = max_branches
+        self._running: dict[int, _Branch] = {}
+        self._waiting: dict[_Branch, None] = {}  # in order
+        self._urgent: set[Sequence] = set()
+        self._jobs = itertools.count()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    def commit(self, sequence: Sequence, commit: Commit, k: int, round_: int) -> None:
+        if commit.start != len(sequence.committed):
+            raise ProtocolError(f"sequence {sequence.id} does not continue at {commit.start}")
+        self.sequences.add(sequence)
+        # A target's padded vocabulary may hold ids that the drafter lacks.
+        new = [token if token < self._generator.vocab_size else 0 for token in commit.tokens]
+        sequence.committed += new
+        foresaw = [b for b in sequence.branches if b.forced <= len(new) and b.tokens[: len(new)] == new]
+        main = max(foresaw, key=lambda b: len(b.guesses), default=None) or _Branch(sequence)
+        self._drop(branch for branch in sequence.branches if branch is not main)
+        main.guesses, main.forced = main.guesses[len(new) :], 0
+        if commit.start and not commit.prime:
+            self.asks += 1
+            self.hits += bool(foresaw)
+            self._urgent.add(sequence)
+
+        sequence.branches, sequence.k, sequence.owed = [main], k, round_
+        sequence.offer = 0 if commit.prime else k
+        # A new sequence that wants a draft at once is a target's test question: nothing follows.
+        sequence.forked = not self._overlap or not (commit.start or commit.prime)
+        # One token beyond the draft shows what the target is likely to add.
+        main.goal = max(1, sequence.offer + (not sequence.forked))
+        self._advance(main)
+
+    def release(self, sequence: Sequence) -> None:
+        self._drop(sequence.branches)
+        self.sequences.discard(sequence)
+        self._urgent.discard(sequence)
+
+    def step(self) -> None:
+        """Generate one more token on every branch."""
+        for branch in list(self._waiting):
+            # Starting a branch costs a prefill, which must not delay a target that is waiting.
+            if not self._urgent or branch.owner.owed is not None:
+                del self._waiting[branch]
+                branch.job = next(self._jobs)
+                self._running[branch.job] = branch
+                self._generator.start(branch.job, branch.owner.committed + branch.tokens)
+        for job, guesses in self._generator.step():
+            if grown := self._running.get(job):
+                grown.guesses.append(guesses)
+                self._advance(grown)
+
+    def _advance(self, branch: _Branch) -> None:
+        sequence, length = branch.owner, len(branch.guesses)
+        full = len(sequence.committed) + length >= self._generator.max_length
+        if branch is sequence.branches[0]:
+            if sequence.owed is not None and (full or length >= max(sequence.offer, 1)):
+                sequence.replies.append(Draft(sequence.id, sequence.owed, branch.tokens[: sequence.offer]))
+                sequence.owed = None
+                self._urgent.discard(sequence)
+            if not sequence.forked and length > sequence.offer:
+                self._fork(sequence)
+        if full or length >= branch.goal:
+            self._drop([branch])
+        elif branch.job is None:
+            self._waiting[branch] = None
+
+    def _fork(self, sequence: Sequence) -> None:
+        sequence.forked, main = True, sequence.branches[0]
+        main.goal = sequence.offer + 1 + sequence.k + 1
+        count = min(_SIDE_BRANCHES, self._max_branches // len(self.sequences))
+        for position, token in likely_outcomes(main.guesses[: sequence.offer + 1], count):
+            guesses = [*main.guesses[:position], [(token, 1.0)]]
+            side = _Branch(sequence, guesses, len(guesses), len(guesses) + sequence.k + 1)
+            sequence.branches.append(side)
+            self._advance(side)
+
+    def _drop(self, branches: Iterable[_Branch]) -> None:
+        for branch in branches:
+            self._waiting.pop(branch, None)
+            if branch.job is not None:
+                self._generator.stop(branch.job)
+                del self._running[branch.job]
+                branch.job = None
+
+
+def likely_outcomes(draft: list[Guesses], count: int) -> list[tuple[int, int]]:
+    """The likeliest ways for the target to depart from a draft, as (position, token)."""
+    outcomes, reached = [], 1.0
+    for position, ((_, top), *others) in enumerate(draft):
+        # A greedy target agrees with the drafter's top token more often than its probability says.
+        agreed = top**0.6
+        for token, probability in others:
+            share = probability / max(1 - top, probability, 1e-9)
+            outcomes.append((reached * (1 - agreed) * share**0.5, position, token))
+        reached *= agreed
+    best = sorted(outcomes, reverse=True)[:count]
+    return [(position, token) for chance, position, token in best if chance >= _LEAST_CHANCE]

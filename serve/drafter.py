@@ -1,0 +1,57 @@
+"""The Drafter deployment: a draft model on hardware of its own. Tokens do not pass through Ray."""
+
+import asyncio
+import contextlib
+import socket
+import time
+
+import ray
+from ray import serve
+
+from drafting.engine.drafter_process import DrafterProcess
+from drafting.engine.limits import installed_vllm, version_faults
+from drafting.faults import raise_errors
+from drafting.status import DrafterStatus
+from serve.autotuner_client import AutotunerClient, AutotunerUnreachableError
+from serve.config import Config
+from serve.target import start_failure
+
+_REPORT_SECONDS = 0.7
+_FROZEN_SECONDS = 30.0
+
+
+class Drafter:
+    async def __init__(self, config: Config) -> None:  # type: ignore[misc]
+        context, spec = serve.get_replica_context(), config.drafter_spec()
+        assert spec
+        slot, slots = config.cpu_share(context.rank.local_rank, is_drafter=True)
+        try:
+            raise_errors(version_faults(installed_vllm()))
+            host = ray.util.get_node_ip_address()
+            self._drafter = await asyncio.to_thread(
+                DrafterProcess, spec, context.replica_tag, host, slot, slots
+            )
+        except Exception as error:
+            raise start_failure(error) from None
+        self._reporting = asyncio.create_task(self._report())
+
+    async def _report(self) -> None:
+        autotuner, drafter = AutotunerClient(), self._drafter
+        while drafter.process.poll() is None:
+            status = DrafterStatus(
+                id=drafter.endpoint.id, node=socket.gethostname(), **drafter.load.model_dump()
+            )
+            if time.monotonic() - drafter.heard_at < 5 * _REPORT_SECONDS:
+                with contextlib.suppress(AutotunerUnreachableError):
+                    await autotuner.call("register", drafter.endpoint, status)
+            await asyncio.sleep(_REPORT_SECONDS)
+
+    async def check_health(self) -> None:
+        if self._drafter.process.poll() is not None:
+            raise RuntimeError("the drafter's engine has died")
+        if time.monotonic() - self._drafter.heard_at > _FROZEN_SECONDS:
+            raise RuntimeError("the drafter's engine has stopped answering")
+
+    def __del__(self) -> None:
+        if hasattr(self, "_drafter"):
+            self._drafter.stop()

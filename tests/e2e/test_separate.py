@@ -1,0 +1,73 @@
+"""Separate drafters under Ray Serve: found, restarted and scaled away."""
+
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.servers import BIN, eventually, paceline, serving, write_config
+from tests.tiny import args_for
+
+TOKENS = 1500
+
+
+def stream_through(server, fault, expected):
+    stream = server.complete("Hi", TOKENS, stream=True)
+    text = "".join(next(stream).choices[0].text for _ in range(30))
+    fault()
+    assert text + "".join(chunk.choices[0].text for chunk in stream) == expected
+
+
+def drafts_flow(server):
+    before = server.status()["accepted_tokens"]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: server.complete("Hi", 200), range(3)))
+    return server.status()["accepted_tokens"] > before
+
+
+def drafters(server):
+    return [p for p in server.descendants() if "draft" in p.cmdline()]
+
+
+def test_two_targets_share_a_drafter_that_is_killed_and_returns(models, tmp_path, plain_text):
+    args = args_for(models, "separate")
+    args["target"]["replicas"] = 2
+    with serving(tmp_path, args) as server:
+        eventually(lambda: [d["targets"] for d in server.status()["drafters"]] == [2], 200)
+        server.pin(3)
+        eventually(lambda: drafts_flow(server), 60)
+        (before,) = eventually(lambda: [d for d in server.status()["drafters"] if d["hits"]])
+        assert 0 < before["hit_rate"] <= 1
+        assert before["id"] in paceline("top", server.url).stdout
+        assert "secret" not in server.http.get("/speculation").text
+
+        stream_through(server, drafters(server)[0].kill, plain_text("Hi", TOKENS))
+        eventually(lambda: {d["id"] for d in server.status()["drafters"]} - {before["id"]}, 200)
+        eventually(lambda: drafts_flow(server), 60)
+        server.press_ctrl_c()
+        assert server.process.wait(120) == 0
+        eventually(lambda: not server.descendants())
+
+
+@pytest.mark.extended
+def test_a_drafter_is_scaled_away_in_mid_stream(models, tmp_path, plain_text):
+    args = args_for(models, "separate")
+    args["drafter"]["replicas"] = 2
+    with serving(tmp_path, args, launcher="serve") as server:
+        eventually(lambda: [d["targets"] for d in server.status()["drafters"]] == [1, 1], 200)
+        server.pin(3)
+        (replica,) = server.status()["replicas"]
+        fewer = [{"name": "Drafter", "num_replicas": 1}]
+        config = write_config(tmp_path, args, server.http.base_url.port, deployments=fewer)
+        with subprocess.Popen([BIN / "serve", "deploy", config]) as deploy:
+
+            def both_streams_survive_until_it_has_gone():
+                with ThreadPoolExecutor() as pool:
+                    texts = pool.map(lambda _: server.complete("Hi", TOKENS).choices[0].text, "ab")
+                    assert set(texts) == {plain_text("Hi", TOKENS)}
+                return len(drafters(server)) == 1
+
+            eventually(both_streams_survive_until_it_has_gone, 200)
+        assert deploy.returncode == 0
+        eventually(lambda: drafts_flow(server), 60)
+        assert server.status()["replicas"][0]["id"] == replica["id"]

@@ -1,0 +1,282 @@
+"""A real target and real drafter processes, with every fault in mid-stream."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from drafting import Plan, Step
+from drafting.engine.drafter_process import DrafterProcess
+from drafting.remote import protocol
+from drafting.remote.protocol import Ask, Commit, Draft, Drafts, Hello, Reader
+from serve.config import Config
+from tests.engine import scenario
+from tests.servers import ROOT, eventually
+from tests.tiny import VOCAB, args_for
+
+LONG = {"temperature": 0, "max_tokens": 900, "ignore_eos": True}
+
+
+def start_drafter(models, name):
+    spec = Config.model_validate(args_for(models, "separate")).drafter_spec()
+    return DrafterProcess(spec, name, "127.0.0.1", slots=2)
+
+
+class Target:
+    def __init__(self, models):
+        with patch.dict(os.environ):
+            self.engine = scenario.start(args_for(models, "separate"), "V1")
+        self.scheduler = self.engine.engine_core.engine_core.scheduler
+        self.remote, self.endpoints, self.drafted, self.names = self.scheduler.remote, [], 0, 0
+
+    def use(self, *endpoints, k=3):
+        """Forget other drafters, and wait until these are in use."""
+        for drafter in self.remote._drafters.values():
+            drafter.channel.close("the next test")
+        self.remote._drafters.clear()
+        self.endpoints, self.k = list(endpoints), k
+        eventually(lambda: self.step() and all(d.usable for d in self.remote._drafters.values()))
+
+    def step(self):
+        self.outputs = self.engine.step()
+        steps = self.scheduler.exchange(Plan.fixed(self.k), self.endpoints)
+        self.drafted += sum(sum(Step(*fields).drafted) for fields in steps)
+        return True
+
+    def add(self, prompt=(5, 6, 7), **sampling):
+        self.names += 1
+        params = SamplingParams(**sampling)
+        self.engine.add_request(str(self.names), {"prompt_token_ids": list(prompt)}, params)
+        return str(self.names)
+
+    def finish(self):
+        results = {}
+        while self.engine.has_unfinished_requests():
+            self.step()
+            results |= {int(output.request_id): output.outputs[0] for output in self.outputs}
+        self.step()
+        return [results[name] for name in sorted(results)]
+
+    def until_drafting(self):
+        """Drafts flow again by themselves, if need be for a later request."""
+        before, deadline = self.drafted, time.monotonic() + 60
+        self.add(temperature=0, max_tokens=2000, ignore_eos=True)
+        while self.drafted < before + 20:
+            assert time.monotonic() < deadline
+            self.step()
+            time.sleep(0.01)
+        self.engine.abort_request([str(self.names)])
+        self.step()
+
+
+@pytest.fixture(scope="module")
+def rig(models):
+    with ThreadPoolExecutor() as pool:
+        starting = [pool.submit(start_drafter, models, name) for name in ("first", "second")]
+        try:
+            target = Target(models)
+            target.use(k=0)
+            target.add(**LONG)
+            (target.expected,) = (output.token_ids for output in target.finish())
+            yield target, *(future.result() for future in starting)
+            target.engine.engine_core.shutdown()
+        finally:
+            for future in starting:
+                future.result().stop()
+
+
+class Relay:
+    """Stands between the target and a drafter, and passes replies through `tamper`."""
+
+    def __init__(self, endpoint):
+        self.tamper, self._upstream = protocol.encode, (endpoint.host, endpoint.port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.endpoint = replace(endpoint, id="relay", port=self._listener.getsockname()[1])
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        while True:
+            near, far = self._listener.accept()[0], socket.create_connection(self._upstream)
+            reader = Reader(Drafts, protocol.MAX_DRAFTS_BYTES)
+
+            def tampered(data, reader=reader):
+                return b"".join(self.tamper(message) for message in reader.feed(data))
+
+            for pump in ((near, far, bytes), (far, near, tampered)):
+                protocol.tune_socket(pump[0])
+                threading.Thread(target=self._pump, args=pump, daemon=True).start()
+
+    def _pump(self, source, sink, change):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(change(data))
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+def survive(target, fault):
+    """Bring a fault in mid-stream. The text stays, and the target stalls at most once."""
+    before = target.drafted
+    target.add(**LONG)
+    while target.drafted < before + 30:
+        assert target.engine.has_unfinished_requests()
+        target.step()
+    stalls = target.remote.stalls
+    fault()
+    assert target.finish()[0].token_ids == target.expected
+    return target.remote.stalls - stalls
+
+
+def test_sampling_grammars_and_stop_strings_stay_exact(rig):
+    target, drafter, _ = rig
+    schema = {"type": "array", "items": {"enum": ["ab", "cd"]}, "minItems": 9, "maxItems": 9}
+
+    def answers(k):
+        target.use(drafter.endpoint, k=k)
+        target.add(temperature=0, max_tokens=99, structured_outputs=StructuredOutputsParams(json=schema))
+        target.add(temperature=0, max_tokens=300, stop=[stop])
+        target.add(temperature=0, max_tokens=41, logprobs=1, repetition_penalty=1.3)
+        return [(o.text, o.finish_reason) for o in target.finish()]
+
+    stop = target.engine.get_tokenizer().decode(target.expected[40:42])
+    before = target.drafted
+    plain = answers(0)
+    assert target.drafted == before
+    assert answers(4) == plain
+    assert target.drafted > before
+    assert plain[1][1] == "stop"
+
+
+def test_at_k_0_the_drafter_gets_no_work(rig):
+    target, drafter, _ = rig
+    target.use(drafter.endpoint, k=0)
+    time.sleep(1.2)
+    rounds = drafter.load.rounds
+    target.add(**LONG)
+    for _ in range(20):
+        target.step()
+    time.sleep(1.2)
+    assert (drafter.load.sequences, drafter.load.rounds, drafter.load.load) == (0, rounds, 0)
+    target.k = 3  # and it catches up in mid-stream
+    assert target.finish()[0].token_ids == target.expected
+    eventually(lambda: drafter.load.rounds > rounds and drafter.load.hits)
+
+
+def test_a_frozen_drafter(rig):
+    target, drafter, _ = rig
+    target.use(drafter.endpoint)
+    try:
+        assert survive(target, lambda: drafter.process.send_signal(signal.SIGSTOP)) <= 1
+    finally:
+        drafter.process.send_signal(signal.SIGCONT)
+    target.until_drafting()
+
+
+def altered(change):
+    def tamper(message):
+        return protocol.encode(Drafts([change(d) if d.tokens else d for d in message.drafts]))
+
+    return tamper
+
+
+@pytest.mark.parametrize(
+    "tamper",
+    [
+        lambda message: time.sleep(0.3) or protocol.encode(message),
+        lambda message: b"\x00\x00\x00\x03nonsense",
+        lambda message: b"\xff" * 8,
+        altered(lambda d: Draft(d.sequence, d.round, [VOCAB])),
+        altered(lambda d: Draft(d.sequence, d.round + 99, d.tokens)),
+    ],
+    ids=["slow", "garbage", "oversized", "unknown token", "future round"],
+)
+def test_a_drafter_that_is_slow_or_sends_nonsense(rig, tamper):
+    target, drafter, _ = rig
+    relay = Relay(drafter.endpoint)
+    target.use(relay.endpoint)
+    assert survive(target, lambda: setattr(relay, "tamper", tamper)) <= 1
+    relay.tamper = protocol.encode
+    target.until_drafting()
+
+
+def test_wrong_and_overlong_drafts_are_merely_rejected(rig):
+    target, drafter, _ = rig
+    relay = Relay(drafter.endpoint)
+    target.use(relay.endpoint)
+    wrong = altered(lambda d: Draft(d.sequence, d.round, [9] * 64))
+    survive(target, lambda: setattr(relay, "tamper", wrong))
+
+
+def test_finished_cancelled_and_preempted_requests_free_their_state(rig):
+    target, drafter, _ = rig
+    target.use(drafter.endpoint)
+    cancelled, _, _ = (target.add(**LONG | {"max_tokens": n}) for n in (900, 900, 900))
+    eventually(lambda: target.step() and drafter.load.sequences == 3)
+    target.engine.abort_request([cancelled])
+    eventually(lambda: target.step() and drafter.load.sequences == 2)
+
+    target.k = 0  # so that they are not sent again when they resume
+    target.step()
+    assert target.engine.reset_prefix_cache(reset_running_requests=True)  # preempts them all
+    eventually(lambda: target.step() and drafter.load.sequences == 0)
+    target.k = 3
+    assert [output.token_ids for output in target.finish()] == [target.expected] * 2
+    eventually(lambda: drafter.load.sequences == 0)
+
+
+OTHER_TARGET = """
+import json, sys, time
+from drafting.remote.client import RemoteDrafts
+from drafting.remote.protocol import Endpoint
+remote = RemoteDrafts(512)
+while True:
+    remote.connect([Endpoint(**json.loads(sys.argv[1]))])
+    remote.ask(3, {"a": [1, 2, 3]})
+    remote.patience.floor_seconds = 1
+    time.sleep(0.1)
+"""
+
+
+def test_a_dead_target_frees_its_state(rig):
+    target, drafter, _ = rig
+    target.use(drafter.endpoint)
+    command = [sys.executable, "-c", OTHER_TARGET, json.dumps(vars(drafter.endpoint))]
+    with subprocess.Popen(command, cwd=ROOT) as other:
+        try:
+            eventually(lambda: (drafter.load.targets, drafter.load.sequences) == (2, 1))
+        finally:
+            other.kill()
+    eventually(lambda: (drafter.load.targets, drafter.load.sequences) == (1, 0))
+
+
+@pytest.mark.parametrize("wrong", [None, "secret", "version"])
+def test_only_the_applications_own_targets_are_answered(rig, wrong):
+    endpoint = rig[1].endpoint
+    secret = "guess" if wrong == "secret" else endpoint.secret
+    hello = Hello(protocol.VERSION + (wrong == "version"), secret, VOCAB)
+    with socket.create_connection((endpoint.host, endpoint.port), 20) as connection:
+        ask = Ask(0, 2, [Commit(0, 0, [1])], [], [])
+        connection.sendall(protocol.encode(hello) + protocol.encode(ask))
+        assert bool(connection.recv(100)) == (wrong is None)
+
+
+def test_one_target_spreads_over_two_drafters_and_outlives_one(rig):
+    target, first, second = rig
+    target.use(first.endpoint, second.endpoint)
+    for _ in range(2):
+        target.add(**LONG)
+    eventually(lambda: target.step() and first.load.sequences == second.load.sequences == 1)
+    second.process.kill()
+    eventually(lambda: target.step() and first.load.sequences == 2)
+    assert [output.token_ids for output in target.finish()] == [target.expected] * 2

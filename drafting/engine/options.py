@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from drafting.engine.graphs import capture_sizes, k_table
-from drafting.spec import DrafterSpec, EngineSpec, Speculation
+from drafting.spec import DrafterSpec, EngineSpec
 
 # Keys of vLLM's `additional_config`, which our workers read.
 INT8_DRAFTS = "paceline_int8_drafts"
@@ -42,6 +42,7 @@ def plain_options(spec: EngineSpec, k: int) -> dict[str, Any]:
     options = {
         "model": spec.model,
         "tensor_parallel_size": spec.tensor_parallel_size,
+        "max_num_seqs": spec.max_num_seqs,
         **{key: value for key, value in spec.engine_args.items() if value is not None},
     }
     if spec.speculation and k:
@@ -59,7 +60,6 @@ def paceline_options(spec: EngineSpec) -> dict[str, Any]:
     drafter = spec.speculation
     options = plain_options(spec, drafter.max_k if drafter else 0)
     options["scheduler_cls"] = "drafting.engine.core.create_scheduler"
-    options.setdefault("max_num_seqs", spec.max_num_seqs)
     if spec.on_cpu:
         options.setdefault("worker_cls", _CPU_WORKER)
     if spec.devices > 1:
@@ -69,12 +69,14 @@ def paceline_options(spec: EngineSpec) -> dict[str, Any]:
         options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": drafter.max_k}
         options[f"additional_config.{OUTSIDE_DRAFTS}"] = 1
         options["async_scheduling"] = False  # a step cannot be planned before its drafts are in
-        options.setdefault("worker_cls", "drafting.engine.outside_drafts.OutsideDraftWorker")
     if drafter:
-        table = k_table(drafter.lengths, spec.max_num_seqs)
+        # The largest K is in use even when not on offer: block drafters always draft it.
+        lengths = sorted({*drafter.lengths, drafter.max_k})
+        table = k_table(lengths, spec.max_num_seqs)
         options["speculative_config"]["num_speculative_tokens_per_batch_size"] = table
         if not spec.on_cpu:
-            _capture_every_k(options, spec, drafter)
+            options.setdefault("worker_cls", "drafting.engine.gpu_worker.GpuWorker")
+            _capture_every_k(options, spec, lengths)
         elif drafter.int8 and drafter.method == "draft_model" and not drafter.separate:
             # Here it also becomes part of vLLM's key for compiled models.
             options[f"additional_config.{INT8_DRAFTS}"] = 1
@@ -98,11 +100,10 @@ def drafter_options(spec: DrafterSpec) -> dict[str, Any]:
     return options | {key: value for key, value in spec.engine_args.items() if value is not None}
 
 
-def _capture_every_k(options: dict[str, Any], spec: EngineSpec, drafter: Speculation) -> None:
+def _capture_every_k(options: dict[str, Any], spec: EngineSpec, lengths: list[int]) -> None:
     if "cudagraph_capture_size" in json.dumps(options):
         return  # the user chose the sizes, in one of vLLM's several spellings
     max_tokens = spec.whole_number("max_num_batched_tokens", sys.maxsize)
-    lengths = (*drafter.lengths, drafter.max_k)
     options["cudagraph_capture_sizes"] = capture_sizes(lengths, spec.max_num_seqs, max_tokens)
 
 

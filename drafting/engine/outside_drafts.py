@@ -12,8 +12,6 @@ from drafting.engine.options import OUTSIDE_DRAFTS
 
 
 class OutsideDraftWorker(Worker):
-    """vLLM's GPU worker, and a base of our CPU worker."""
-
     _outside = False
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:

@@ -17,6 +17,7 @@ from vllm.v1.worker.gpu import cudagraph_utils
 
 from drafting import Plan, Step
 from drafting.engine.arguments import Arguments
+from drafting.engine.gpu_worker import GpuWorker, init_candidates
 from drafting.engine.limits import why_k_is_held
 from drafting.engine.options import paceline_options
 from drafting.engine.core import create_scheduler
@@ -57,6 +58,8 @@ def test_every_k_has_a_full_graph_at_every_batch_size(models, monkeypatch, pair,
 
     monkeypatch.setattr(cudagraph_utils, "get_pp_group", OnlyRank)
     monkeypatch.setattr(type(current_platform), "get_global_graph_pool", lambda _: None)
+    assert parsed.worker_cls == f"{GpuWorker.__module__}.{GpuWorker.__name__}"
+    monkeypatch.setattr(cudagraph_utils.CudaGraphManager, "_init_candidates", init_candidates)
     manager = cudagraph_utils.CudaGraphManager(
         config, torch.device("cpu"), compilation.cudagraph_mode, max_k + 1
     )

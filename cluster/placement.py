@@ -36,7 +36,11 @@ def actor_options(demand: Demand) -> dict[str, Any]:
 def require_room(demands: Iterable[Demand], nodes: Iterable[Mapping[str, float]]) -> None:
     """Refuse what these nodes' resources cannot hold, since Ray would wait for ever."""
     free = [dict(node) for node in nodes]
+    cpus = sum(node.get("CPU", 0) for node in free)
     for demand in demands:
+        cpus -= demand.replicas * _CPU_RESERVATION
+        if cpus < 0:
+            raise PacelineError(f"{demand.key}.replicas: there are too few cores; run fewer")
         if demand.accelerator.is_cpu:
             continue
         label = f"accelerator_type:{demand.accelerator.ray_type}"

@@ -177,7 +177,8 @@ def _memory_faults(
     weights = float(sum(target.tensors.values()))
     if spec.engine_args.get("quantization") and not target.get("quantization_config"):
         weights /= 4  # quantised as it loads, at best to four bits
-    weights += sum((drafter.tensors or {}).values()) if drafter else 0
+    if drafter and drafter.name != target.name:
+        weights += sum((drafter.tensors or {}).values())
     gpus = spec.devices
     if not spec.engine_args.get("enable_expert_parallel"):
         gpus //= spec.whole_number("data_parallel_size", 1)

@@ -33,8 +33,11 @@ def read_args(args: Any) -> tuple[Config | None, list[Fault]]:
         except ValidationError as error:
             faults += [] if reported else value_faults(error)
             reported = True
-            if not _drop(data, error.errors()[0]["loc"]):
-                return None, faults
+            location = error.errors()[0]["loc"]
+            if location == ("target", "accelerator"):
+                data["target"]["accelerator"] = "MI355X"  # a stand-in, so that the rest is checked
+            elif not _drop(data, location):
+                return None, [*faults, Fault("target", "nothing more was checked", "skipped")]
     faults += _conflicts(config, lost_drafter=bool(args.get("drafter")) and not config.drafter)
     return _without_owned_options(config), faults
 

@@ -175,14 +175,16 @@ class Config(Section):
             demands.append(Demand("drafter", self.drafter_accelerator, share, replicas))
         return demands
 
-    def cpu_share(self, rank: int, is_drafter: bool = False) -> tuple[int, int]:
+    def cpu_share(self, rank: int, running: int = 1, is_drafter: bool = False) -> tuple[int, int]:
         """Which of how many equal shares of a node's cores a replica on the CPU takes."""
         counts = [demand.replicas * demand.accelerator.is_cpu for demand in self.demands()]
-        return rank + is_drafter * counts[0], max(sum(counts), 1)
+        counts[is_drafter] = max(counts[is_drafter], running)  # Serve may have been told more
+        return rank + is_drafter * counts[0], sum(counts)
 
     def fleet_settings(self) -> Settings:
         if not (drafter := self.drafter):
             return Settings()
+        args = self.target.engine_args
         return Settings(
             method=drafter.method,
             placement=drafter.placement,
@@ -197,5 +199,7 @@ class Config(Section):
                 "method": drafter.method,
                 "drafter": drafter.model or "",
                 "placement": drafter.placement,
+                "max_k": str(drafter.max_k),
+                **{key: str(args[key]) for key in ("dtype", "quantization", "revision") if key in args},
             },
         )

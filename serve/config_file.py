@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from ray.runtime_env import RuntimeEnv
 from ray.serve.schema import ServeDeploySchema
 
+from cluster.placement import Demand, actor_options
 from drafting.faults import Fault, PacelineError, suggest
 from serve.args import fold_key, read_args
 from serve.config import Config
@@ -28,6 +29,12 @@ class App:
     route_prefix: str
     env_vars: dict[str, str]
     config: Config
+    replicas: dict[str, int]
+    """By deployment, what `num_replicas` sets instead of the args."""
+
+    def demands(self) -> list[Demand]:
+        demands = self.config.demands()
+        return [replace(d, replicas=self.replicas.get(d.key.title(), d.replicas)) for d in demands]
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,10 @@ def read_config_file(path: Path) -> ConfigFile:
         if config:
             name, prefix = str(app.get("name", "default")), str(app.get("route_prefix") or "/")
             env_vars = env_vars if isinstance(env_vars, dict) else {}
-            file.apps.append(App(index, name, prefix, env_vars, config))
+            env_vars = {str(name): str(value) for name, value in env_vars.items()}
+            counts = {str(d.get("name")): d.get("num_replicas") for _, d in _mappings(app.get("deployments"))}
+            replicas = {name: count for name, count in counts.items() if type(count) is int}
+            file.apps.append(App(index, name, prefix, env_vars, config, replicas))
     if not ours:
         missing = Fault("applications", f"none has `import_path: {IMPORT_PATH}`; add it")
         faults.append(file.locate(missing))
@@ -146,3 +156,15 @@ def _deployment_faults(app: dict[str, Any], index: int, config: Config | None) -
         if (name := deployment.get("name")) not in (*names, None):
             where = dotted("applications", index, "deployments", number, "name")
             yield Fault(where, f"is {name!r}; {suggest(name, names)}")
+        path = dotted("applications", index, "deployments", number)
+        if deployment.get("user_config") is not None:
+            yield Fault(f"{path}.user_config", "Paceline reads its settings from args; remove it")
+        given = deployment.get("ray_actor_options")
+        if config and name in names and isinstance(given, dict):
+            needed = actor_options(config.demands()[names.index(name)])
+            lost = {k: v for k, v in needed.items() if k != "num_cpus" and given.get(k) != v}
+            if lost:
+                yield Fault(
+                    f"{path}.ray_actor_options",
+                    f"Ray replaces Paceline's own with these, so the GPUs would be lost; add {lost}",
+                )

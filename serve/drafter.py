@@ -24,7 +24,7 @@ class Drafter:
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
         context, spec = serve.get_replica_context(), config.drafter_spec()
         assert spec
-        slot, slots = config.cpu_share(context.rank.local_rank, is_drafter=True)
+        slot, slots = config.cpu_share(context.rank.local_rank, context.world_size, is_drafter=True)
         try:
             raise_errors(version_faults(installed_vllm()))
             host = ray.util.get_node_ip_address()

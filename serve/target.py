@@ -42,7 +42,7 @@ class Target:
         os.environ.update(QUIET_ENVIRONMENT | os.environ)
         if spec.on_cpu:
             options = cpu_options(options, os.environ)
-            slot, slots = config.cpu_share(context.rank.local_rank)
+            slot, slots = config.cpu_share(context.rank.local_rank, context.world_size)
             os.environ.update(
                 cpu_environment(options, os.environ, usable_cores(), spec.devices, slot, slots)
             )

@@ -4,12 +4,14 @@ import argparse
 import dataclasses
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, NoReturn
 
 import vllm.config
 from pydantic import TypeAdapter, ValidationError
 from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from drafting.engine.options import merge_dotted
@@ -48,9 +50,10 @@ class Arguments:
             return [f"{flag}={_text(item)}" for item in value]
         if isinstance(value, str) and action.choices and value not in action.choices:
             choices = [str(choice) for choice in action.choices]
-            if value.lower() not in choices and value not in choices:
+            spellings = (value, value.lower(), value.lower().replace("-", "_"))
+            if not (known := [spelling for spelling in spellings if spelling in choices]):
                 raise ValueError(f"is {value!r}; {suggest(value, choices)}")
-            value = value if value in choices else value.lower()
+            value = known[0]
         return [f"{flag}={_text(value)}"]
 
     def parse(self, options: Mapping[str, Any]) -> argparse.Namespace:
@@ -69,6 +72,7 @@ class Arguments:
         except (ValueError, TypeError, AttributeError):
             return [Fault(_ENGINE_ARGS, "a dotted key reaches into a value that is no mapping")]
         found = _speculative_faults(options.get("speculative_config", {}))
+        found += _parser_name_faults(options)
         words = []
         for key, value in options.items():
             try:
@@ -110,6 +114,17 @@ def _check_range(key: str, value: Any) -> None:
         config = getattr(vllm.config, name)
         if key in config.__pydantic_fields__:
             _validate_field(config, key, value)
+
+
+def _parser_name_faults(options: Mapping[str, Any]) -> Iterator[Fault]:
+    """vLLM looks these names up only once the model has loaded."""
+    for key, plugin, manager in (
+        ("tool_call_parser", "tool_parser_plugin", ToolParserManager),
+        ("reasoning_parser", "reasoning_parser_plugin", ReasoningParserManager),
+    ):
+        name, known = options.get(key), manager.list_registered()
+        if name and name not in known and not options.get(plugin):
+            yield Fault(f"{_ENGINE_ARGS}.{key}", f"is {name!r}; {suggest(name, known)}")
 
 
 def _speculative_faults(options: Mapping[str, Any]) -> list[Fault]:

@@ -13,7 +13,10 @@ def check_file(path: Path, offline: bool = False) -> ConfigFile:
     file = read_config_file(path)
     faults = list(file.faults)
     for app in file.apps:
-        found = drafting_faults(app.config, offline) + engine_faults(app.config)
+        # With these, replicas would look for the models somewhere else than this process does.
+        elsewhere = {"HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "VLLM_USE_MODELSCOPE"}
+        found = drafting_faults(app.config, offline or bool(elsewhere & app.env_vars.keys()))
+        found += engine_faults(app.config)
         faults += (file.locate(fault, app.index) for fault in found)
     print_faults(faults)
     if errors := sum(fault.level == "error" for fault in faults):

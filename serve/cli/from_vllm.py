@@ -1,6 +1,7 @@
 """Converts a `vllm serve` command line into a config. Nothing in the line is run."""
 
 import json
+import os
 import re
 import shlex
 from typing import Any
@@ -31,6 +32,7 @@ _SECRET_OPTIONS = {"api_key": "VLLM_API_KEY", "hf_token": "HF_TOKEN"}
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS?|HEADERS)(_|$)", re.I)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 _OPTION = re.compile(r"--?[A-Za-z]")
+_SHELL_PIECE = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#.*|\n(?!\s*[-#])""")
 _EXAMPLE = "give a line such as 'VLLM_ROCM_USE_AITER=1 vllm serve MODEL --tensor-parallel-size 2'"
 
 
@@ -50,12 +52,11 @@ def convert(command: str, accelerator: str | None) -> tuple[str, list[str]]:
     for key in _SECRET_OPTIONS.keys() & options.keys():
         del options[key]
         notes.append(f"{key} is left out, since Ray logs configs; set {_SECRET_OPTIONS[key]}")
-    if variable := re.search(
-        r"\$\{?[A-Za-z_]\w*\}?", json.dumps([env, options]).replace('"$', "$")
-    ):
-        raise PacelineError(f"--from-vllm: {variable[0]} is a shell variable; write its value")
+    plain = [value for value in (*env.values(), *options.values()) if isinstance(value, str)]
+    if shell := re.search(r"\$[{(]?\w+[})]?|`.*", " ".join(plain)):
+        raise PacelineError(f"--from-vllm: {shell[0]} is a shell variable or command; write its value")
     if "model" not in options:
-        raise PacelineError(f"--from-vllm: no model follows `vllm serve`; {_EXAMPLE}")
+        raise PacelineError(f"--from-vllm: no model comes right after `vllm serve`; {_EXAMPLE}")
 
     http = {"host": "127.0.0.1", "port": 8000} | {k: options.pop(k) for k in _HTTP if k in options}
     on_cpu = any(name.startswith("VLLM_CPU_") for name in env)
@@ -80,10 +81,15 @@ def convert(command: str, accelerator: str | None) -> tuple[str, list[str]]:
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True), notes
 
 
+def _end_line(piece: re.Match[str]) -> str:
+    """Keep quoted text, drop comments, and end the command with its line."""
+    return {"#": "", "\n": " ; "}.get(piece[0][0], piece[0])
+
+
 def _split(command: str) -> tuple[dict[str, str], list[str]]:
     """The variables set before the server, and its arguments."""
     joined = re.sub(r"\\[ \t]*\r?\n", " ", command)
-    lexer = shlex.shlex(re.sub(r"(?m)^\s*#.*", "", joined), posix=True, punctuation_chars=";&|>")
+    lexer = shlex.shlex(_SHELL_PIECE.sub(_end_line, joined), posix=True, punctuation_chars=";&|>")
     lexer.whitespace_split, lexer.commenters = True, ""
     try:
         words = list(lexer)
@@ -116,6 +122,8 @@ def _options(words: list[str]) -> dict[str, Any]:
             groups[-1][1].append(word)
     options: dict[str, Any] = {}
     for key, values in groups:
+        if key in options or key.endswith("+"):
+            raise PacelineError(f"--from-vllm: give {key} once, with its whole value as JSON")
         if values:
             parsed = [_value(key, value) for value in values]
             options[key] = parsed if len(parsed) > 1 else parsed[0]
@@ -139,7 +147,7 @@ def _value(key: str, text: str) -> Any:
             raise PacelineError(
                 f"--from-vllm: {key} is not JSON ({error}); check its quotes"
             ) from None
-        return text
+        return os.path.expanduser(text)
     # A name or a revision may look like a number.
     return text if key.endswith(("model", "name", "revision")) else value
 
@@ -163,6 +171,8 @@ def _drafter(options: dict[str, Any], notes: list[str]) -> dict[str, Any] | None
     marks = {m: m for m in ("eagle3", "dflash", "dspark", "ngram")} | {"assistant": "mtp"}
     guess = next((m for mark, m in marks.items() if mark in str(model).lower()), "draft_model")
     drafter = {"method": "mtp" if str(method).endswith("_mtp") else method or guess}
+    if method == "dspark":  # without a model, vLLM takes the drafter from the target's checkpoint
+        model = model or options["model"]
     if model and drafter["method"] != "ngram":
         drafter["model"] = model
     if "num_speculative_tokens" in given:

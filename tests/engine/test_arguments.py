@@ -56,6 +56,7 @@ def test_every_shape_of_option_arrives(arguments):
         ({"max_model_lne": 1}, "max_model_lne", "'max_model_len'"),
         ({"max_model": 1}, "max_model", "'max_model_len'"),
         ({"dtype": "flaot32"}, "dtype", "'float32'"),
+        ({"tool_call_parser": "qwen3xml"}, "tool_call_parser", "'qwen3_xml'"),
         ({"max_num_seqs": "many"}, "max_num_seqs", "many"),
         ({"gpu_memory_utilization": 90}, "gpu_memory_utilization", "1"),
         ({"enforce_eager": "sure"}, "enforce_eager", "true or false"),

@@ -123,6 +123,14 @@ def test_a_gpu_target_asks_for_its_gpus_on_one_node(monkeypatch):
     assert paceline_options(spec)["distributed_executor_backend"] == "mp"
 
 
+def test_an_override_that_would_drop_the_gpus_is_refused(tmp_path):
+    override = "- deployments: [{name: Target, ray_actor_options: {num_cpus: 8}}]"
+    text = DEFAULT.replace("- name: chat", override)
+    assert read(tmp_path, text).faults == []
+    (fault,) = read(tmp_path, text.replace("accelerator: cpu", "accelerator: MI355X")).faults
+    assert "num_gpus" in fault.message
+
+
 def test_gpus_spread_too_thin_are_refused():
     demand = read_args({"target": GPU_TARGET})[0].demands()
     label = {"CPU": 8, "accelerator_type:AMD-Instinct-MI355X-OAM": 1}

@@ -49,12 +49,21 @@ def test_a_vllm_command_line_becomes_a_config():
     assert len(notes) == 3
 
 
+def test_comments_and_later_lines_of_a_script_are_no_arguments():
+    text, _ = convert("vllm serve m --served-model-name a # prod\necho done", "cpu")
+    assert yaml.safe_load(text)["applications"][0]["args"]["target"]["engine_args"] == {
+        "served_model_name": "a"
+    }
+
+
 @pytest.mark.parametrize(
     ("command", "told"),
     [
         ("ls -l", "no `vllm serve`"),
         ("vllm serve --port 1", "no model"),
         ("vllm serve $MODEL", r"\$MODEL is a shell variable"),
+        ("vllm serve $(pwd)/m", "shell variable or command"),
+        ("vllm serve m --seed 1 --seed 2", "seed once"),
         ("vllm serve m --seed '1", "quotes"),
         ("vllm serve m --speculative-config {method:mtp}", "not JSON"),
         ("""vllm serve m -sc '{"method": "medusa"}'""", r"drafter\.method"),

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -52,6 +53,7 @@ class Pin:
 class Backup:
     """The Autotuner's state, which replicas keep for it."""
 
+    author: str
     memories: dict[str, Memory]
     totals: dict[str, Totals]
     retired: Totals
@@ -103,6 +105,7 @@ class Fleet:
     def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
         self._settings = settings
         self._clock = clock
+        self._id = uuid.uuid4().hex
         self._pin = Pin()
         self._pools: dict[str, _Pool] = {}
         self._members: dict[str, _Member] = {}
@@ -122,7 +125,7 @@ class Fleet:
 
     def report(self, report: Report) -> Reply:
         now, replica = self._clock(), report.replica
-        if report.backup:
+        if report.backup and report.backup.author != self._id:  # a slow call is no restart
             self._restore(report.backup)
         if report.pin.stamp > self._pin.stamp:
             self._pin = report.pin
@@ -194,7 +197,7 @@ class Fleet:
             del self._heard_at[name]
         if self._unsaved or self._backup is None:
             memories = {name: pool.tuner.remember() for name, pool in self._pools.items()}
-            self._backup = Backup(memories, dict(self._totals), self._retired)
+            self._backup = Backup(self._id, memories, dict(self._totals), self._retired)
             if self._file and self._unsaved:
                 self._file.save(memories)
             self._unsaved = False

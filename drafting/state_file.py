@@ -1,5 +1,6 @@
 """The file at `autotune.state_path`, from which a restarted tuner begins warm."""
 
+import errno
 import itertools
 import os
 from pathlib import Path
@@ -24,7 +25,7 @@ class StateFile:
     """No failure here is raised: each costs only a cold start, and is kept as `warning`."""
 
     def __init__(self, path: str, identity: dict[str, str]) -> None:
-        self._path = Path(path).expanduser()
+        self._path = Path(os.path.expanduser(path))
         self._identity = identity
         self._load_warning: str | None = None
         self._save_warning: str | None = None
@@ -36,6 +37,8 @@ class StateFile:
 
     def load(self) -> dict[str, Memory]:
         try:
+            if self._path.exists() and not self._path.is_file():
+                raise OSError(errno.EINVAL, "it is not a regular file")
             with self._path.open("rb") as file:
                 raw = file.read(_MAX_BYTES + 1)
             try:

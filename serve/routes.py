@@ -1,5 +1,7 @@
 """Paceline's own routes, added to vLLM's app."""
 
+import hmac
+import os
 from collections.abc import Callable
 
 from fastapi import APIRouter, FastAPI, Request
@@ -41,6 +43,10 @@ def add_routes(app: FastAPI, link: Link, ailment: Callable[[], str | None]) -> N
 
     @router.put("/speculation", response_model=Status)
     async def pin(request: Request) -> Status | Response:
+        # vLLM's own check covers only its inference routes.
+        key, given = os.environ.get("VLLM_API_KEY"), request.headers.get("Authorization", "")
+        if key and not hmac.compare_digest(given.encode(), f"Bearer {key}".encode()):
+            return error_response(401, "pinning needs VLLM_API_KEY as a bearer token")
         # Read by hand, so that `curl -d` works without a Content-Type.
         body = b""
         async for chunk in request.stream():

@@ -43,7 +43,7 @@ class DrafterProcess:
         if "VLLM_CPU_OMP_THREADS_BIND" not in environ:  # binding needs a worker process
             environ = {**environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "drafting.engine", "draft", json.dumps(job)],
+            [sys.executable, "-P", "-m", "drafting.engine", "draft", json.dumps(job)],
             env=environ,
             stdin=subprocess.PIPE,  # carries the secret, and its end stops the process
             pass_fds=[writing],

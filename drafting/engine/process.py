@@ -14,12 +14,12 @@ QUIET_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"
 
 def plain_vllm_command(options: Mapping[str, Any]) -> list[str]:
     """vLLM's own server, with nothing of Paceline's in it."""
-    return [sys.executable, "-m", "drafting.engine", "serve", json.dumps(options)]
+    return [sys.executable, "-P", "-m", "drafting.engine", "serve", json.dumps(options)]
 
 
 def option_faults(options: Mapping[str, Any]) -> list[Fault]:
     """What vLLM's argument parser refuses."""
-    command = [sys.executable, "-m", "drafting.engine", "check", json.dumps(options)]
+    command = [sys.executable, "-P", "-m", "drafting.engine", "check", json.dumps(options)]
     # The parser needs some platform, and a head node with a ROCm build has no GPU to find.
     environ = {**os.environ, **QUIET_ENVIRONMENT, "VLLM_TARGET_DEVICE": "cpu"}
     done = subprocess.run(command, env=environ, capture_output=True, text=True, check=False)

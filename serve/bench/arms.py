@@ -33,7 +33,7 @@ def free_port() -> int:
 
 def paceline(path: Path, app: App) -> contextlib.AbstractContextManager[str]:
     port = free_port()
-    command = [sys.executable, "-m", "serve.cli", "run", str(path), "--port", str(port)]
+    command = [sys.executable, "-P", "-m", "serve.cli", "run", str(path), "--port", str(port)]
     return _serving(command, {}, f"http://127.0.0.1:{port}{app.route_prefix.rstrip('/')}")
 
 

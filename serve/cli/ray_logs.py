@@ -25,6 +25,7 @@ class RayLogs:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.stage = "Starting Ray Serve"
+        self.failed_starts = 0
         self._offsets: dict[Path, int] = {}
         self._root_cause: str | None = None
         self._failure: str | None = None
@@ -42,6 +43,7 @@ class RayLogs:
         for path in sorted(self.folder.glob("worker-*.[oe][ur][tr]")):
             text = _COLOUR.sub("", self._new_text(path))
             if START_FAILED in text:
+                self.failed_starts += 1
                 self._failure = text[text.index(START_FAILED) :].strip()[:2000]
             for line in text.splitlines():
                 if line.startswith(WARNING_PREFIX):

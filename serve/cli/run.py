@@ -12,7 +12,9 @@ from types import FrameType
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve._private.api import serve_start
+from ray.serve._private.common import ReplicaState
 from ray.serve.config import gRPCOptions
 from ray.serve.schema import ApplicationStatus, ServeDeploySchema
 from rich.text import Text
@@ -26,6 +28,8 @@ from serve.cli.ray_logs import RayLogs
 from serve.client import answers
 from serve.config_file import ConfigFile
 from serve.preflight import CHECKED
+
+_RESTARTS = 3
 
 
 class _Signals:
@@ -41,6 +45,8 @@ class _Signals:
 
     def _note(self, _number: int, _frame: FrameType | None) -> None:
         self.count += 1
+        if self.count > 2:  # Ray itself is stuck
+            raise KeyboardInterrupt
 
     def sleep(self, seconds: float) -> None:
         deadline, before = time.monotonic() + seconds, self.count
@@ -57,6 +63,7 @@ def run(path: Path, port: int | None, verbose: bool) -> None:
         {**file.document, "http_options": http | ({"port": port} if port else {})}
     )
     _require_free_port(schema.http_options.host, schema.http_options.port)
+    _refuse_shadows()
     os.environ[CHECKED] = "1"
     if not verbose:
         logging.getLogger("ray.serve").disabled = True
@@ -65,8 +72,8 @@ def run(path: Path, port: int | None, verbose: bool) -> None:
     signals.listen()
     with local_ray(show_logs=verbose) as folder:
         signals.listen()  # Ray has replaced the handler of SIGTERM
-        for app in file.apps:
-            require_room(app.config.demands(), [node["Resources"] for node in ray.nodes()])
+        demands = [demand for app in file.apps for demand in app.demands()]
+        require_room(demands, [node["Resources"] for node in ray.nodes()])
         client = serve_start(
             http_options=schema.http_options.model_dump(),
             proxy_location=schema.proxy_location,
@@ -81,14 +88,25 @@ def run(path: Path, port: int | None, verbose: bool) -> None:
             return
         say(f"Ready after {time.monotonic() - started:.0f} s. Logs are in {folder}")
         _print_welcome(file, schema)
-        while not signals.count:
-            signals.sleep(10)
-            _follow(logs)
+        _watch(logs, signals)
         say("Letting live requests finish. Press Ctrl-C again to stop at once.")
         client.delete_apps([app.name for app in schema.applications], blocking=False)
         while serve.status().applications and signals.count < 2:
             time.sleep(0.25)
     say("Stopped.")
+
+
+def _refuse_shadows() -> None:
+    """Ray's workers look for modules in the current folder first."""
+    if Path.cwd() == Path(__file__).resolve().parents[2]:
+        return
+    for package in ("serve", "drafting", "cluster"):
+        for path in (Path(f"{package}.py"), Path(package, "__init__.py")):
+            if path.exists():
+                raise PacelineError(
+                    f"Ray would import {path} in place of Paceline's own `{package}`; "
+                    "run from another folder, or rename it"
+                )
 
 
 def _require_free_port(host: str, port: int) -> None:
@@ -114,7 +132,10 @@ def _follow(logs: RayLogs) -> dict[str, ApplicationStatus]:
     """Pass on warnings, and raise if the deployment has failed."""
     for warning in logs.read():
         complain("warning", warning)
-    apps = serve.status().applications
+    try:
+        apps = serve.status().applications
+    except RayError as error:
+        raise PacelineError(f"Ray has failed: {error}\nLogs are in {logs.folder}") from None
     for name, app in apps.items():
         if app.status == ApplicationStatus.DEPLOY_FAILED:
             details = [app.message, *(d.message for d in app.deployments.values())]
@@ -141,6 +162,24 @@ def _wait_until_ready(
                 say(shown := logs.stage)
             spinner.update(Text(f"{logs.stage} ({time.monotonic() - started:.0f} s)"))
             signals.sleep(1)
+
+
+def _watch(logs: RayLogs, signals: _Signals) -> None:
+    """Serve replaces a failed replica, and would try for ever."""
+    known = _follow(logs)
+    while not signals.count:
+        statuses = _follow(logs)
+        for name in (name for name, status in statuses.items() if known.get(name) != status):
+            complain("warning", f"{name} is now {statuses[name].value}. Logs are in {logs.folder}")
+        known = statuses
+        if logs.failed_starts >= _RESTARTS and not _any_target_runs():
+            raise PacelineError(f"{logs.failure}\nLogs are in {logs.folder}")
+        signals.sleep(10)
+
+
+def _any_target_runs() -> bool:
+    targets = (app.deployments.get("Target") for app in serve.status().applications.values())
+    return any(target and target.replica_states.get(ReplicaState.RUNNING) for target in targets)
 
 
 def _print_welcome(file: ConfigFile, schema: ServeDeploySchema) -> None:

@@ -1,6 +1,7 @@
 """`paceline run`, from its start to its drain."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -55,8 +56,10 @@ def test_verify_fails_on_an_engine_that_accepts_wrong_drafts(models, tmp_path):
         "rejection_sample_method": "synthetic",
         "synthetic_acceptance_length": 4,
     }
-    with serving(tmp_path, args) as server:
-        done = paceline("verify", server.url)
+    key = {"VLLM_API_KEY": "sesame"}
+    with serving(tmp_path, args, env=key) as server:
+        assert server.http.put("/speculation", json={"pinned": 1}).status_code == 401
+        done = paceline("verify", server.url, env=os.environ | key)
         assert done.returncode == 1
         assert "K=0, concurrent" in done.stdout
         assert "K=1, alone: first divergence at token" in done.stderr

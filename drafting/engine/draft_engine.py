@@ -7,6 +7,7 @@ shares it among branches, so starting one computes only the last, partly filled 
 import json
 import math
 import os
+import signal
 import socket
 import sys
 import threading
@@ -68,7 +69,7 @@ def run_drafter(job: Mapping[str, Any]) -> None:
 
     def exit_with_parent() -> None:
         sys.stdin.read()
-        os._exit(0)
+        os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
     with open(job["reports"], "w", buffering=1) as reports:

@@ -3,9 +3,11 @@
 A process of its own keeps Ray's threads from sharing the interpreter with the drafting loop.
 """
 
+import contextlib
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import threading
@@ -48,6 +50,7 @@ class DrafterProcess:
             stdin=subprocess.PIPE,  # carries the secret, and its end stops the process
             pass_fds=[writing],
             text=True,
+            process_group=0,  # vLLM may start children, which must end with it
         )
         os.close(writing)
         secret = secrets.token_urlsafe(32)
@@ -68,5 +71,6 @@ class DrafterProcess:
                 self.load, self.heard_at = DrafterLoad.model_validate_json(line), time.monotonic()
 
     def stop(self) -> None:
-        self.process.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.communicate()

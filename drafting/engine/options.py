@@ -94,9 +94,11 @@ def drafter_options(spec: DrafterSpec) -> dict[str, Any]:
     if spec.on_cpu:
         # The smallest block, since each branch computes its last block afresh.
         options |= {"block_size": 32, "kv_cache_memory_bytes": 1 << 30, "worker_cls": _CPU_WORKER}
+        options["max_num_batched_tokens"] = 256  # a long prompt must not hold up others' drafts
         options |= {f"additional_config.{INT8_MODEL}": 1} if spec.int8 else {}
     else:
         options["gpu_memory_utilization"] = round(0.9 * spec.gpu_share, 4)
+        options["max_num_seqs"] = 1024  # a sequence has several branches
     return options | {key: value for key, value in spec.engine_args.items() if value is not None}
 
 

@@ -20,7 +20,8 @@ class OutsideDraftWorker(Worker):
         if not self._outside:
             return
         if speculator := getattr(self.model_runner, "speculator", None):
-            speculator.propose = lambda batch, *_, **__: speculator.drafts[: batch.num_reqs].zero_()
+            blank = speculator.drafts
+            speculator.propose = lambda input_batch, *_, **__: blank[: input_batch.num_reqs].zero_()
         elif drafter := getattr(self.model_runner, "drafter", None):
             drafter.propose = lambda _k, sampled, *_, **__: [[] for _ in sampled]
 

@@ -34,7 +34,7 @@ class SeparateScheduler(PacedScheduler):
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            self.remote.release(self.finished_req_ids)
+            self.remote.release(self.finished_req_ids | self.reset_preempted_req_ids)
             drafts = self.remote.collect()
         except Exception:
             logger.exception("Paceline could not collect drafts")

@@ -13,25 +13,26 @@ from dataclasses import dataclass, field
 from drafting.remote.channel import Channel, Inbox
 from drafting.remote.patience import Patience
 from drafting.remote.protocol import Ask, Commit, Draft, Drafts, Endpoint
+from drafting.remote.trust import Trust
 
 _LONG_CATCH_UP = 80
 """A drafter that is more tokens behind than this catches up without being waited for."""
 _MAX_TOKENS_A_MESSAGE = 4 << 20
 _REDIAL_SECONDS = 1.0
-_TRIAL_SECONDS = 0.25
-_PRIME_SECONDS = 20.0
+_MOVE_SECONDS = 2.0
+"""Moving a request costs a prefill, so it outlasts a shorter absence of its drafter."""
+_SILENCE_SECONDS = 20.0
 
 
 @dataclass(eq=False)
 class _Drafter:
     channel: Channel
     dialled_at: float
-    trusted: bool = False
-    """It has answered in time since it connected or last stalled us. Only then is it used."""
-    trial: tuple[int, float] | None = None
-    """The sequence of a test question that it has not answered, and when that was sent."""
-    tried_at: float = float("-inf")
+    trust: Trust
     owed_since: float | None = None
+    """Since when it has been asked for drafts without delivering one in time."""
+    expected_at: float = 0.0
+    """When it says that its next draft of this round will arrive."""
     sequences: dict[int, "_Sequence"] = field(default_factory=dict)
     placed: int = 0
     commits: list[Commit] = field(default_factory=list)
@@ -40,7 +41,7 @@ class _Drafter:
 
     @property
     def usable(self) -> bool:
-        return self.trusted and not self.channel.closed
+        return self.trust.lost_at is None and not self.channel.closed
 
 
 @dataclass(eq=False)
@@ -64,6 +65,7 @@ class RemoteDrafts:
         self._sequences: dict[str, _Sequence] = {}
         self._ids = itertools.count()
         self._round = self._k = self._batch = 0
+        self._drafting = True
         self._asked_at = 0.0
         self._resumed_at = time.perf_counter()
         self._awaited: set[_Sequence] = set()
@@ -80,7 +82,9 @@ class RemoteDrafts:
         for endpoint in endpoints:
             if endpoint.id not in self._drafters:
                 channel = Channel(endpoint, self._vocab_size, self._inbox)
-                self._drafters[endpoint.id] = drafter = _Drafter(channel, now)
+                self._drafters[endpoint.id] = _Drafter(channel, now, Trust(now))
+        for drafter in self._drafters.values():
+            if not drafter.placed and self._drafting:  # so that it is ready for the first request
                 self._try(drafter, now)
         self._flush()
 
@@ -103,7 +107,7 @@ class RemoteDrafts:
             gained = sum(len(committed[s.name]) - s.sent - 1 for s in drafted)
             self.patience.note_accepted(gained / len(drafted))
 
-        self._round += 1
+        self._round, self._drafting = self._round + 1, k > 0
         self._asked_at, self._batch = now, len(committed)
         self._awaited, self._drafts = set(), {}
         if k and committed:
@@ -123,7 +127,10 @@ class RemoteDrafts:
             missing, present = len(self._awaited), len(self._drafts)
             budget = self.patience.seconds(missing, present, self._batch - missing - present)
             late = {sequence.drafter for sequence in self._awaited}
-            arrived = self._receive(self._asked_at + budget - time.perf_counter())
+            deadline = self._asked_at + budget
+            if min(drafter.expected_at for drafter in late) > deadline:
+                break
+            arrived = self._receive(deadline - time.perf_counter())
             asked |= dict.fromkeys(late, time.perf_counter() - began)
             if not arrived:
                 break
@@ -132,12 +139,17 @@ class RemoteDrafts:
             drafter.waited = [*drafter.waited[-15:], seconds]
             owed = drafter.owed_since
             if owed is not None and now - owed >= self.patience.seconds():
-                self._set_aside(drafter)
+                self.stalls += 1
+                drafter.owed_since = None
+                drafter.trust.lose(now)
+            elif owed is None:
+                drafter.trust.note_timely_round()
         drafts, self._drafts, self._awaited = self._drafts, {}, set()
         return drafts
 
     def release(self, names: Iterable[str]) -> None:
         for name in names:
+            self._drafts.pop(name, None)
             if sequence := self._sequences.pop(name, None):
                 del sequence.drafter.sequences[sequence.id]
                 sequence.drafter.released.append(sequence.id)
@@ -152,8 +164,8 @@ class RemoteDrafts:
                 continue
             drafter, behind = sequence.drafter, len(tokens) - sequence.sent
             if sequence.priming_since is not None:
-                if now - sequence.priming_since > _PRIME_SECONDS:
-                    sequence.priming_since, drafter.trusted = now, False
+                if now - sequence.priming_since > _SILENCE_SECONDS:
+                    drafter.channel.close("it does not answer")
                 continue
             if not 0 < behind <= room:
                 continue
@@ -166,6 +178,7 @@ class RemoteDrafts:
             else:
                 self._awaited.add(sequence)
                 self._asked.add(drafter)
+                drafter.expected_at = 0.0
                 drafter.owed_since = drafter.owed_since or self._asked_at
 
     def _place(self, name: str) -> _Sequence | None:
@@ -173,6 +186,10 @@ class RemoteDrafts:
         sequence = self._sequences.get(name)
         if sequence and sequence.drafter.usable:
             return sequence
+        if sequence and not sequence.drafter.channel.closed:
+            away = time.perf_counter() - (sequence.drafter.trust.lost_at or 0)
+            if away < _MOVE_SECONDS:
+                return None
         if not (usable := [drafter for drafter in self._drafters.values() if drafter.usable]):
             return None
         self.release([name])
@@ -182,15 +199,15 @@ class RemoteDrafts:
         drafter.sequences[sequence.id] = sequence
         return sequence
 
-    def _set_aside(self, drafter: _Drafter) -> None:
-        self.stalls += drafter.trusted
-        drafter.trusted, drafter.owed_since = False, None
-
     def _try(self, drafter: _Drafter, now: float) -> None:
         """Time a drafter that is out of use, on a question that nobody waits for."""
-        if not drafter.trusted and not drafter.trial and now - drafter.tried_at > _TRIAL_SECONDS:
-            drafter.trial, drafter.tried_at = (next(self._ids), now), now
-            drafter.commits.append(Commit(drafter.trial[0], 0, [0]))
+        trust = drafter.trust
+        if trust.trial and now - trust.trial[1] > _SILENCE_SECONDS:
+            drafter.channel.close("it does not answer")
+        elif trust.trial_is_due(now):
+            trust.trial = (next(self._ids), now)
+            drafter.commits.append(Commit(trust.trial[0], 0, [0]))
+            self.patience.forget_a_little()
 
     def _flush(self) -> None:
         for drafter in self._drafters.values():
@@ -223,15 +240,15 @@ class RemoteDrafts:
                 channel.close("it sent a token or a round that does not exist")
             if not channel.closed:
                 self._take(drafter, draft, arrived_at)
+        if message and message.round == self._round:
+            drafter.expected_at = arrived_at + message.eta
         if channel.closed:
             drafter.owed_since = None
             self._awaited = {s for s in self._awaited if s.drafter is not drafter}
 
     def _take(self, drafter: _Drafter, draft: Draft, arrived_at: float) -> None:
-        if drafter.trial and draft.sequence == drafter.trial[0]:
-            # With a margin, so that a drafter on the edge is not taken back only to stall again.
-            drafter.trusted = arrived_at - drafter.trial[1] <= 0.8 * self.patience.seconds()
-            drafter.trial = None
+        if drafter.trust.trial and draft.sequence == drafter.trust.trial[0]:
+            drafter.trust.judge_trial(arrived_at, self.patience.seconds())
             drafter.released.append(draft.sequence)
         elif sequence := drafter.sequences.get(draft.sequence):
             if sequence in self._awaited and draft.round == self._round:

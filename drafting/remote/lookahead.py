@@ -78,6 +78,16 @@ class Lookahead:
     def busy(self) -> bool:
         return bool(self._running or self._waiting)
 
+    @property
+    def urgent(self) -> bool:
+        """Whether a target is waiting."""
+        return bool(self._urgent)
+
+    def steps_to_go(self, sequences: Iterable[Sequence]) -> int:
+        """Until the next of these gets the draft that its target is waiting for."""
+        owed = self._urgent.intersection(sequences)
+        return min((s.offer - len(s.branches[0].guesses) for s in owed), default=0)
+
     def commit(self, sequence: Sequence, commit: Commit, k: int, round_: int) -> None:
         if commit.start != len(sequence.committed):
             raise ProtocolError(f"sequence {sequence.id} does not continue at {commit.start}")

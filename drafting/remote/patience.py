@@ -1,13 +1,14 @@
 """How long a target should wait for drafts."""
 
 _MAX_SECONDS = 1.0
+_FIRST_GAIN = 2.0
 _LEAST_GAIN = 0.3  # so that a bad spell of acceptance cannot end all waiting for good
 
 
 class Patience:
     def __init__(self) -> None:
         self._step_seconds: float | None = None
-        self._gain = 2.0
+        self._gain = _FIRST_GAIN
         self.floor_seconds = 0.0
 
     def note_step(self, seconds: float) -> None:
@@ -18,6 +19,10 @@ class Patience:
     def note_accepted(self, tokens: float) -> None:
         """The mean number of drafts accepted in a round."""
         self._gain += 0.05 * (tokens - self._gain)
+
+    def forget_a_little(self) -> None:
+        """Without drafts nothing shows acceptance, so an old, poor figure must fade."""
+        self.note_accepted(_FIRST_GAIN)
 
     def seconds(self, missing: int = 1, present: int = 0, others: int = 0) -> float:
         """For a batch in which `missing` drafts are awaited, `present` are in and `others` have none.

@@ -29,6 +29,8 @@ class _Target:
     asks: Reader[Ask] | None = None
     """None until it has shown the secret."""
     vocab_size: int = 0
+    round: int = 0
+    just_asked: bool = False
     sequences: dict[int, Sequence] = field(default_factory=dict)
     replies: list[Draft] = field(default_factory=list)
     unsent: bytearray = field(default_factory=bytearray)
@@ -40,7 +42,7 @@ class Service:
         self._targets: list[_Target] = []
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
-        self._waits = self._waited_seconds = 0.0
+        self._waits = self._waited_seconds = self._step_seconds = 0.0
 
     def serve_forever(self, report: Callable[[DrafterLoad], None]) -> None:
         while True:
@@ -49,14 +51,21 @@ class Service:
                 self._poll(began + _REPORT_SECONDS - now)
                 self._reply()
                 if self._lookahead.busy:
-                    stepped_at = time.monotonic()
-                    self._lookahead.step()
+                    busy += self._step()
                     self._reply()
-                    busy += time.monotonic() - stepped_at
             for target in self._strangers():
                 if now - target.connected_at > _HELLO_SECONDS:
                     self._hang_up(target, "it did not introduce itself")
             report(self._load(busy / (now - began)))
+
+    def _step(self) -> float:
+        urgent, began = self._lookahead.urgent, time.monotonic()
+        self._lookahead.step()
+        seconds = time.monotonic() - began
+        if urgent:  # a prompt in the same step is no guide to the next, so rises are slow
+            known = self._step_seconds or seconds
+            self._step_seconds = known + 0.1 * (min(seconds, 1.5 * known) - known)
+        return seconds
 
     def _load(self, busy_share: float) -> DrafterLoad:
         asks, hits = self._lookahead.asks, self._lookahead.hits
@@ -112,6 +121,8 @@ class Service:
             target.vocab_size, data = hello.vocab_size, b""
             target.asks = Reader(Ask, protocol.MAX_ASK_BYTES, bytes(target.hello.buffer))
         for ask in target.asks.feed(data):
+            target.round = ask.round
+            target.just_asked |= any(commit.start and not commit.prime for commit in ask.commits)
             for number in ask.released:
                 if released := target.sequences.pop(number, None):
                     self._lookahead.release(released)
@@ -125,10 +136,12 @@ class Service:
 
     def _reply(self) -> None:
         for target in list(self._targets):
-            if target.replies:
+            if target.replies or target.just_asked:
                 for draft in target.replies:  # the drafter's vocabulary may be padded further
                     draft.tokens = list(takewhile(target.vocab_size.__gt__, draft.tokens))
-                target.unsent += protocol.encode(Drafts(target.replies))
+                eta = self._step_seconds * self._lookahead.steps_to_go(target.sequences.values())
+                target.unsent += protocol.encode(Drafts(target.replies, target.round, eta))
+                target.just_asked = False
                 target.replies.clear()
             try:
                 if target.unsent:

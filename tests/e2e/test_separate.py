@@ -1,5 +1,7 @@
 """Separate drafters under Ray Serve: found, restarted and scaled away."""
 
+import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -59,7 +61,9 @@ def test_a_drafter_is_scaled_away_in_mid_stream(models, tmp_path, plain_text):
         (replica,) = server.status()["replicas"]
         fewer = [{"name": "Drafter", "num_replicas": 1}]
         config = write_config(tmp_path, args, server.http.base_url.port, deployments=fewer)
-        with subprocess.Popen([BIN / "serve", "deploy", config]) as deploy:
+        dashboard = re.search(r"dashboard at \S*?(127\.0\.0\.1:\d+)", server.log)[1]
+        command = [BIN / "serve", "deploy", "--address", f"http://{dashboard}", config]
+        with subprocess.Popen(command, env=os.environ | {"RAY_AUTH_MODE": "token"}) as deploy:
 
             def both_streams_survive_until_it_has_gone():
                 with ThreadPoolExecutor() as pool:

@@ -14,6 +14,8 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
+import torch
+import torch._dynamo
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
@@ -36,6 +38,9 @@ def start_drafter(models, name):
 
 class Target:
     def __init__(self, models):
+        # torch is loaded already, so the environment comes too late for these two.
+        torch.set_num_threads(1)
+        torch._dynamo.config.disable = True
         with patch.dict(os.environ):
             self.engine = scenario.start(args_for(models, "separate"), "V1")
         self.scheduler = self.engine.engine_core.engine_core.scheduler
@@ -47,11 +52,13 @@ class Target:
             drafter.channel.close("the next test")
         self.remote._drafters.clear()
         self.endpoints, self.k = list(endpoints), k
+        self.remote.ask(1, {})  # as after any step that drafted
         eventually(lambda: self.step() and all(d.usable for d in self.remote._drafters.values()))
 
     def step(self):
         self.outputs = self.engine.step()
         steps = self.scheduler.exchange(Plan.fixed(self.k), self.endpoints)
+        self.remote.patience.floor_seconds = 0.25  # a busy test machine is not a slow drafter
         self.drafted += sum(sum(Step(*fields).drafted) for fields in steps)
         return True
 
@@ -193,7 +200,7 @@ def altered(change):
 @pytest.mark.parametrize(
     "tamper",
     [
-        lambda message: time.sleep(0.3) or protocol.encode(message),
+        lambda message: time.sleep(0.4) or protocol.encode(message),
         lambda message: b"\x00\x00\x00\x03nonsense",
         lambda message: b"\xff" * 8,
         altered(lambda d: Draft(d.sequence, d.round, [VOCAB])),

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from unittest.mock import DEFAULT, patch
 
 LOCAL_ENVIRONMENT = {
@@ -42,7 +43,7 @@ def local_ray(show_logs: bool) -> Iterator[Path]:
     # metadata addresses where it is. Serve needs neither it nor the autoscaler.
     unneeded = ["start_api_server", "start_monitor", *([] if show_logs else ["start_log_monitor"])]
     with patch.multiple(Node, **dict.fromkeys(unneeded, DEFAULT)):
-        context = ray.init(
+        context: Any = ray.init(
             address="local",
             namespace="serve",
             include_dashboard=False,

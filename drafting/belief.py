@@ -34,9 +34,9 @@ class Belief:
 
 def smooth(x: Array, scale: float) -> Array:
     """Correlations of a curve that bends gently over `scale`."""
-    return np.exp(-0.5 * np.square((x[:, None] - x[None, :]) / scale))
+    return np.asarray(np.exp(-0.5 * np.square((x[:, None] - x[None, :]) / scale)))
 
 
 def rough(x: Array, scale: float) -> Array:
     """Correlations of a curve that may jump anywhere; `scale` apart, it has mostly changed."""
-    return np.exp(-np.abs(x[:, None] - x[None, :]) / scale)
+    return np.asarray(np.exp(-np.abs(x[:, None] - x[None, :]) / scale))

@@ -103,7 +103,9 @@ def _backend_faults(spec: EngineSpec) -> Iterator[Fault]:
             yield Fault(key, f"the attention backend {backend} does not exist on ROCm; {cure}")
 
 
-def model_faults(spec: EngineSpec, hardware: Hardware, offline: bool, separate: DrafterSpec | None) -> list[Fault]:
+def model_faults(
+    spec: EngineSpec, hardware: Hardware, offline: bool, separate: DrafterSpec | None
+) -> list[Fault]:
     """What shows in the models' configs, tokenizers and tensor headers."""
     drafting = spec.speculation
     if offline:
@@ -188,8 +190,8 @@ def _memory_faults(
         enough = next(2**n for n in range(64) if 2**n * each > weights / _GIB)
         yield Fault(
             "target.tensor_parallel_size",
-            f"the weights take {weights / _GIB:,.0f} GiB, and cannot fit the {gpus * each:,.0f} GiB "
-            f"of memory usable on {gpus} x {hardware.name}; use {enough} GPUs, or a quantised model",
+            f"the weights take {weights / _GIB:,.0f} GiB and cannot fit the {gpus * each:,.0f} GiB "
+            f"of memory usable on {gpus} x {hardware.name}; use {enough} GPUs or a quantised model",
         )
 
 
@@ -200,7 +202,9 @@ def _hybrid_faults(spec: EngineSpec, target: Checkpoint) -> Iterator[Fault]:
         return
     why = "on a CPU, vLLM gives a hybrid model wrong tokens whenever a draft is shorter than K"
     if spec.speculation.method == "ngram" or spec.speculation.separate:
-        yield Fault("drafter", f"{why}, as these drafts often are; use colocated mtp, or no drafter")
+        yield Fault(
+            "drafter", f"{why}, as these drafts often are; use colocated mtp, or no drafter"
+        )
     else:
         note = f"{why}, so K will be held at {spec.speculation.max_k}; avoid structured output too"
         yield Fault("drafter", note, "warning")

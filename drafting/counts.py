@@ -58,4 +58,5 @@ def _joined(rows: Iterable[Sequence[int]]) -> NDArray[np.uint8]:
 
 def _beyond(lengths: NDArray[np.uint8], k: int) -> NDArray[np.int64]:
     """How many of `lengths` exceed 0, 1, ... k - 1."""
-    return len(lengths) - np.bincount(lengths, minlength=k + 1).cumsum()[:k]
+    within = np.bincount(lengths, minlength=k + 1).cumsum()[:k]
+    return np.asarray(len(lengths) - within)

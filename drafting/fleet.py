@@ -147,7 +147,9 @@ class Fleet:
             self.save()
         backup = self._backup if self._backup is not member.backup else None
         member.backup = self._backup
-        return Reply(self._plan(replica), self._pin, backup, tuple(e for e, _ in self._live_drafters()))
+        return Reply(
+            self._plan(replica), self._pin, backup, tuple(e for e, _ in self._live_drafters())
+        )
 
     def register(self, endpoint: Endpoint, status: DrafterStatus) -> None:
         """A separate drafter says where it is and how it fares."""
@@ -218,7 +220,7 @@ class Fleet:
 
     def _warnings(self) -> list[str]:
         found = [text for pool in self._pools.values() for text in pool.tuner.warnings()]
-        found += filter(None, [self._held(), self._file and self._file.warning])
+        found += filter(None, [self._held(), self._file.warning if self._file else None])
         return list(dict.fromkeys(found))
 
     def _log_warnings(self) -> None:

@@ -27,7 +27,7 @@ def native_mtp_faults(target: Checkpoint, speculation: Speculation) -> Iterator[
         why = "quantising often drops them" if modules else "it was not trained with MTP"
         yield Fault(
             "drafter.method",
-            f"{target.name} has no MTP weights ({why}); use a checkpoint that has, or another method",
+            f"{target.name} has no MTP weights ({why}); use another checkpoint or method",
         )
     if modules and speculation.max_k > modules and speculation.max_k % modules:
         yield Fault(_K, f"is {speculation.max_k}; use a multiple of the {modules} MTP modules")
@@ -64,7 +64,7 @@ def pairing_faults(
         stretched = method.name == "eagle3"
         yield Fault(
             _MODEL,
-            f"its context of {own} tokens is shorter than the target's {served}, and longer requests "
+            f"its context of {own} tokens is shorter than the target's {served}; longer requests "
             f"{'are accepted poorly' if stretched else 'lose speculation or stop the engine'}; "
             f"set target.engine_args.max_model_len to {own}",
             "warning" if stretched else "error",
@@ -78,7 +78,9 @@ def _vocabulary_faults(
         return
     standalone = speculation.method == "draft_model"
     mapped = "set drafter.speculative_args.use_heterogeneous_vocab: true"
-    cure = "choose a drafter of the target's own family" + (f", or {mapped}" if standalone and not speculation.separate else "")
+    cure = "choose a drafter of the target's own family" + (
+        f", or {mapped}" if standalone and not speculation.separate else ""
+    )
     compared = target.vocabulary is not None and drafter.vocabulary is not None
     if target.vocabulary is not None and drafter.vocabulary is not None:
         added = target.added_tokens.keys() | drafter.added_tokens.keys()

@@ -28,7 +28,13 @@ class Tuner:
     It is deterministic, and its only clock is the number of steps that it has been given.
     """
 
-    def __init__(self, lengths: Sequence[int], max_time_per_token_ms: float | None = None, *, probe_steps: int = PROBE_STEPS) -> None:
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        max_time_per_token_ms: float | None = None,
+        *,
+        probe_steps: int = PROBE_STEPS,
+    ) -> None:
         if not len(lengths) or any(k != int(k) or not 0 <= k <= MAX_K for k in lengths):
             raise ValueError(f"lengths is {lengths!r}; list whole numbers from 0 to {MAX_K}")
         if max_time_per_token_ms is not None and not max_time_per_token_ms > 0:
@@ -115,7 +121,7 @@ class Tuner:
         to meet a limit on that time is a smaller batch."""
         if self._limit_ms is None or not self._cost.measured:
             return
-        sizes = np.arange(1.0, BATCH_GRID[-1] + 1)
+        sizes = np.arange(1, BATCH_GRID[-1] + 1, dtype=np.float64)
         token_ms = 1000 * np.exp(-self._log_rates(sizes).max(axis=1))
         self._limit_is_met = bool(token_ms.min() <= self._limit_ms)
         # Out of reach, take the largest batch that is as good as the quickest.

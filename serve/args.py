@@ -98,7 +98,13 @@ def _conflicts(config: Config, lost_drafter: bool) -> Iterator[Fault]:
 def _placement_conflicts(config: Config, drafter: DrafterConfig) -> Iterator[Fault]:
     method, changed = METHODS[drafter.method], drafter.model_dump(exclude_defaults=True)
     if drafter.placement == "colocated":
-        for key in changed.keys() & {"replicas", "accelerator", "num_gpus", "engine_args", "overlap"}:
+        for key in changed.keys() & {
+            "replicas",
+            "accelerator",
+            "num_gpus",
+            "engine_args",
+            "overlap",
+        }:
             yield Fault(f"drafter.{key}", "is for `placement: separate`; set that, or remove it")
         return
     if not method.can_be_separate:
@@ -106,7 +112,9 @@ def _placement_conflicts(config: Config, drafter: DrafterConfig) -> Iterator[Fau
         why = "reads the target's hidden states at every step" if reads else "has no model to place"
         yield Fault("drafter.placement", f"is 'separate', but {method.title} {why}; use colocated")
     elif drafter.speculative_args:
-        yield Fault("drafter.speculative_args", "is for colocated drafters; use drafter.engine_args")
+        yield Fault(
+            "drafter.speculative_args", "is for colocated drafters; use drafter.engine_args"
+        )
     if "num_gpus" in changed and config.drafter_accelerator.is_cpu:
         yield Fault("drafter.num_gpus", "the drafter runs on the CPU; remove it")
     for key in drafter.engine_args:

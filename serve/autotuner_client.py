@@ -31,7 +31,9 @@ class AutotunerClient:
         try:
             async with asyncio.timeout(CALL_SECONDS):
                 if self._actor is None:
-                    self._actor = await asyncio.to_thread(ray.get_actor, self._name, SERVE_NAMESPACE)
+                    self._actor = await asyncio.to_thread(
+                        ray.get_actor, self._name, SERVE_NAMESPACE
+                    )
                 return await getattr(self._actor, method).remote(*args)
         except (RayError, TimeoutError, ValueError) as error:
             self._actor = None  # a restarted actor has a new handle

@@ -156,7 +156,9 @@ class Config(Section):
 
     @property
     def drafter_accelerator(self) -> Accelerator:
-        return accelerators()[(self.drafter and self.drafter.accelerator) or self.target.accelerator]
+        return accelerators()[
+            (self.drafter and self.drafter.accelerator) or self.target.accelerator
+        ]
 
     def drafter_spec(self) -> DrafterSpec | None:
         drafter = self.drafter
@@ -164,12 +166,19 @@ class Config(Section):
             return None
         on_cpu = self.drafter_accelerator.is_cpu
         return DrafterSpec(
-            drafter.model, on_cpu, drafter.num_gpus, drafter.engine_args, drafter.int8, drafter.overlap
+            drafter.model,
+            on_cpu,
+            drafter.num_gpus,
+            drafter.engine_args,
+            drafter.int8,
+            drafter.overlap,
         )
 
     def demands(self) -> list[Demand]:
         """The target's, and then that of separate drafters."""
-        demands = [Demand("target", self.accelerator, self.engine_spec().devices, self.target.replicas)]
+        demands = [
+            Demand("target", self.accelerator, self.engine_spec().devices, self.target.replicas)
+        ]
         if self.drafter and self.drafter_spec():
             share, replicas = self.drafter.num_gpus, self.drafter.replicas
             demands.append(Demand("drafter", self.drafter_accelerator, share, replicas))
@@ -200,6 +209,10 @@ class Config(Section):
                 "drafter": drafter.model or "",
                 "placement": drafter.placement,
                 "max_k": str(drafter.max_k),
-                **{key: str(args[key]) for key in ("dtype", "quantization", "revision") if key in args},
+                **{
+                    key: str(args[key])
+                    for key in ("dtype", "quantization", "revision")
+                    if key in args
+                },
             },
         )

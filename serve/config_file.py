@@ -82,7 +82,10 @@ def read_config_file(path: Path) -> ConfigFile:
             name, prefix = str(app.get("name", "default")), str(app.get("route_prefix") or "/")
             env_vars = env_vars if isinstance(env_vars, dict) else {}
             env_vars = {str(name): str(value) for name, value in env_vars.items()}
-            counts = {str(d.get("name")): d.get("num_replicas") for _, d in _mappings(app.get("deployments"))}
+            counts = {
+                str(d.get("name")): d.get("num_replicas")
+                for _, d in _mappings(app.get("deployments"))
+            }
             replicas = {name: count for name, count in counts.items() if type(count) is int}
             file.apps.append(App(index, name, prefix, env_vars, config, replicas))
     if not ours:
@@ -166,5 +169,5 @@ def _deployment_faults(app: dict[str, Any], index: int, config: Config | None) -
             if lost:
                 yield Fault(
                     f"{path}.ray_actor_options",
-                    f"Ray replaces Paceline's own with these, so the GPUs would be lost; add {lost}",
+                    f"Ray replaces Paceline's own with these, which loses the GPUs; add {lost}",
                 )

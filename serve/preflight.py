@@ -18,7 +18,10 @@ def drafting_faults(config: Config, offline: bool) -> list[Fault]:
     """Whether the target, the drafter and the hardware suit each other."""
     spec, accelerator = config.engine_spec(), config.accelerator
     hardware = Hardware(accelerator.name, accelerator.is_amd, accelerator.memory_gib)
-    return [*setting_faults(spec, hardware), *model_faults(spec, hardware, offline, config.drafter_spec())]
+    return [
+        *setting_faults(spec, hardware),
+        *model_faults(spec, hardware, offline, config.drafter_spec()),
+    ]
 
 
 def engine_faults(config: Config) -> list[Fault]:

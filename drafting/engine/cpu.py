@@ -60,7 +60,7 @@ def cpu_environment(
     slot: int = 0,
     slots: int = 1,
 ) -> dict[str, str]:
-    """Variables for an engine of `devices` workers that gets share `slot` of `slots` of the cores."""
+    """Variables for an engine of `devices` workers, on share `slot` of `slots` of the cores."""
     wanted = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # the weights go on huge pages
     if options.get("enforce_eager"):
         wanted["TORCH_COMPILE_DISABLE"] = "1"  # vLLM's sampler compiles even in eager mode

@@ -26,7 +26,9 @@ _GUESSES = 3
 
 class VllmGenerator:
     def __init__(self, options: Mapping[str, Any], overlap: bool) -> None:
-        self._engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(Arguments().parse(options)))
+        self._engine = LLMEngine.from_engine_args(
+            EngineArgs.from_cli_args(Arguments().parse(options))
+        )
         self._guesses = _GUESSES if overlap else None
         self.max_length: int = self._engine.model_config.max_model_len
         self.vocab_size: int = self._engine.model_config.get_vocab_size()

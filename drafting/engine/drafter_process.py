@@ -15,9 +15,9 @@ import time
 from collections.abc import Mapping
 from typing import IO
 
+from drafting.engine.cpu import cpu_environment, cpu_options, usable_cores
 from drafting.engine.options import drafter_options
 from drafting.engine.process import QUIET_ENVIRONMENT
-from drafting.engine.cpu import cpu_environment, cpu_options, usable_cores
 from drafting.remote.protocol import Endpoint
 from drafting.spec import DrafterSpec
 from drafting.status import DrafterLoad
@@ -27,13 +27,18 @@ _CPU_BRANCHES, _GPU_BRANCHES = 4, 256
 
 
 class DrafterProcess:
-    def __init__(self, spec: DrafterSpec, name: str, host: str, slot: int = 0, slots: int = 1) -> None:
+    def __init__(
+        self, spec: DrafterSpec, name: str, host: str, slot: int = 0, slots: int = 1
+    ) -> None:
         """Return once it is listening."""
         options = drafter_options(spec)
         environ: Mapping[str, str] = QUIET_ENVIRONMENT | os.environ
         if spec.on_cpu:
             options = cpu_options(options, environ)
-            environ = {**environ, **cpu_environment(options, environ, usable_cores(), 1, slot, slots)}
+            environ = {
+                **environ,
+                **cpu_environment(options, environ, usable_cores(), 1, slot, slots),
+            }
         reading, writing = os.pipe()
         job = {
             "options": options,

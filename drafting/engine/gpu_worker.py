@@ -27,5 +27,7 @@ def init_candidates(manager: Any) -> None:
         if width := graph.uniform_token_count:
             kind = (width, graph.num_active_loras, graph.num_ubatches)
             for tokens in range(covered.get(kind, 0) + width, graph.num_tokens + 1, width):
-                manager._candidates.setdefault((tokens, graph.num_active_loras), []).insert(0, graph)
+                manager._candidates.setdefault((tokens, graph.num_active_loras), []).insert(
+                    0, graph
+                )
             covered[kind] = graph.num_tokens

@@ -41,7 +41,9 @@ class PacedScheduler(Scheduler):
         live = self.num_spec_tokens and not why_k_is_held(self.vllm_config)
         self.dynamic_sd_lookup = _PlanLookup(self.recorder, self.num_spec_tokens) if live else None
 
-    def exchange(self, plan: Plan | None, drafters: Sequence[Endpoint] = ()) -> list[tuple[Any, ...]]:
+    def exchange(
+        self, plan: Plan | None, drafters: Sequence[Endpoint] = ()
+    ) -> list[tuple[Any, ...]]:
         """Follow a new plan, and hand over the steps recorded since the last call."""
         if plan:
             self.recorder.follow(plan)

@@ -22,7 +22,9 @@ class SeparateScheduler(PacedScheduler):
         super().__init__(*args, **kwargs)
         self.remote = RemoteDrafts(self.vllm_config.model_config.get_vocab_size())
 
-    def exchange(self, plan: Plan | None, drafters: Sequence[Endpoint] = ()) -> list[tuple[Any, ...]]:
+    def exchange(
+        self, plan: Plan | None, drafters: Sequence[Endpoint] = ()
+    ) -> list[tuple[Any, ...]]:
         if plan:
             tuned = any(band.probes for band in plan.bands)
             self.remote.patience.floor_seconds = 0 if tuned else _FIXED_K_WAIT_SECONDS

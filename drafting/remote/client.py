@@ -102,7 +102,9 @@ class RemoteDrafts:
         now = time.perf_counter()
         if committed:
             self.patience.note_step(now - self._resumed_at)
-        drafted = [s for s in map(self._sequences.get, committed) if s and s.drafted_in == self._round]
+        drafted = [
+            s for s in map(self._sequences.get, committed) if s and s.drafted_in == self._round
+        ]
         if drafted:
             gained = sum(len(committed[s.name]) - s.sent - 1 for s in drafted)
             self.patience.note_accepted(gained / len(drafted))
@@ -171,7 +173,9 @@ class RemoteDrafts:
                 continue
             room -= behind
             prime = not sequence.sent or behind > _LONG_CATCH_UP
-            drafter.commits.append(Commit(sequence.id, sequence.sent, list(tokens[-behind:]), prime))
+            drafter.commits.append(
+                Commit(sequence.id, sequence.sent, list(tokens[-behind:]), prime)
+            )
             sequence.sent = len(tokens)
             if prime:
                 sequence.priming_since = now

@@ -95,7 +95,9 @@ class Lookahead:
         # A target's padded vocabulary may hold ids that the drafter lacks.
         new = [token if token < self._generator.vocab_size else 0 for token in commit.tokens]
         sequence.committed += new
-        foresaw = [b for b in sequence.branches if b.forced <= len(new) and b.tokens[: len(new)] == new]
+        foresaw = [
+            b for b in sequence.branches if b.forced <= len(new) and b.tokens[: len(new)] == new
+        ]
         main = max(foresaw, key=lambda b: len(b.guesses), default=None) or _Branch(sequence)
         self._drop(branch for branch in sequence.branches if branch is not main)
         main.guesses, main.forced = main.guesses[len(new) :], 0
@@ -136,7 +138,9 @@ class Lookahead:
         full = len(sequence.committed) + length >= self._generator.max_length
         if branch is sequence.branches[0]:
             if sequence.owed is not None and (full or length >= max(sequence.offer, 1)):
-                sequence.replies.append(Draft(sequence.id, sequence.owed, branch.tokens[: sequence.offer]))
+                sequence.replies.append(
+                    Draft(sequence.id, sequence.owed, branch.tokens[: sequence.offer])
+                )
                 sequence.owed = None
                 self._urgent.discard(sequence)
             if not sequence.forked and length > sequence.offer:

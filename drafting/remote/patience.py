@@ -25,7 +25,7 @@ class Patience:
         self.note_accepted(_FIRST_GAIN)
 
     def seconds(self, missing: int = 1, present: int = 0, others: int = 0) -> float:
-        """For a batch in which `missing` drafts are awaited, `present` are in and `others` have none.
+        """When `missing` drafts are awaited, `present` are in and `others` have none.
 
         Waiting w delays everybody, so it pays while w / step is less than the share of tokens that
         the missing drafts would add.

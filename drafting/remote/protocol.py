@@ -69,7 +69,7 @@ class Drafts(msgspec.Struct, array_like=True):
     drafts: list[Draft]
     round: Natural = 0
     eta: float = 0.0
-    """Seconds until the next of that round's other drafts, so that a target need not wait in vain."""
+    """Seconds until the next of that round's other drafts, so that nobody waits in vain."""
 
 
 def encode(message: Any) -> bytes:

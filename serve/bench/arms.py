@@ -58,7 +58,9 @@ def plain_vllm(app: App, k: int) -> contextlib.AbstractContextManager[str]:
     if spec.on_cpu:
         environ = os.environ | env
         options = cpu_options(options, environ)
-        env |= cpu_environment(options, environ, usable_cores(), spec.devices, *app.config.cpu_share(0))
+        env |= cpu_environment(
+            options, environ, usable_cores(), spec.devices, *app.config.cpu_share(0)
+        )
     return _serving(plain_vllm_command(options), env, f"http://127.0.0.1:{port}")
 
 

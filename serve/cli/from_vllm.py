@@ -54,7 +54,9 @@ def convert(command: str, accelerator: str | None) -> tuple[str, list[str]]:
         notes.append(f"{key} is left out, since Ray logs configs; set {_SECRET_OPTIONS[key]}")
     plain = [value for value in (*env.values(), *options.values()) if isinstance(value, str)]
     if shell := re.search(r"\$[{(]?\w+[})]?|`.*", " ".join(plain)):
-        raise PacelineError(f"--from-vllm: {shell[0]} is a shell variable or command; write its value")
+        raise PacelineError(
+            f"--from-vllm: {shell[0]} is a shell variable or command; write its value"
+        )
     if "model" not in options:
         raise PacelineError(f"--from-vllm: no model comes right after `vllm serve`; {_EXAMPLE}")
 

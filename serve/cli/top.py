@@ -28,7 +28,8 @@ def top(url: str, once: bool) -> None:
 
 
 async def _watch(url: str, once: bool) -> None:
-    async with httpx.AsyncClient(**client_options(url) | {"timeout": 5}) as client:
+    async with httpx.AsyncClient(**client_options(url)) as client:
+        client.timeout = httpx.Timeout(5)
         picture = draw(await speculation(client))
         if once:
             out.print(picture)

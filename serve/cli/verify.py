@@ -21,7 +21,7 @@ from serve.client import call, client_options, model_name, speculation
 _SETTLE_SECONDS = 2.0  # within which a pin holds, and counts have arrived
 _ALONE_PROMPTS = 3
 _ROUNDS_TO_JUDGE = 10
-# A checkpoint's generation_config.json may bring penalties, under which greedy is not the top choice.
+# A generation_config.json may bring penalties, under which greedy is not the top choice.
 _GREEDY = {"temperature": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
@@ -77,7 +77,7 @@ class _Examiner:
     async def examine(self, k: int, mode: str, batches: list[list[list[int]]]) -> Tally:
         """Generate batch after batch, check every token, and return the acceptance counts."""
         before = Totals((await speculation(self._client)).by_k)
-        pairs = []
+        pairs: list[tuple[list[int], list[int]]] = []
         for batch in batches:
             pairs += zip(batch, await asyncio.gather(*map(self._generate, batch)), strict=True)
         gaps = await asyncio.gather(*(self._score(prompt, answer) for prompt, answer in pairs))
@@ -130,7 +130,9 @@ def _gap(token: int, candidates: dict[str, dict[str, Any]]) -> tuple[float, str]
     return best["logprob"] - served["logprob"], choices
 
 
-def judge_acceptance(method: str | None, k: int, alone: Tally, together: Tally, least: float) -> None:
+def judge_acceptance(
+    method: str | None, k: int, alone: Tally, together: Tally, least: float
+) -> None:
     """Tokens are right whatever is accepted, so a broken drafter shows only here."""
     if not k or method == "ngram":  # lookup rightly finds little in some texts
         return

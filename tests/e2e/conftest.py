@@ -17,7 +17,12 @@ def plain_text(models, tmp_path_factory):
 
         @functools.cache
         def text(prompt, max_tokens):
-            body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+            body = {
+                "prompt": prompt,
+                "max_tokens": max_tokens,
+                "temperature": 0,
+                "ignore_eos": True,
+            }
             response = httpx.post(f"{url}/v1/completions", json=body, timeout=120, trust_env=False)
             return response.json()["choices"][0]["text"]
 

@@ -9,7 +9,9 @@ from tests.tiny import args_for
 pytestmark = pytest.mark.extended
 
 
-@pytest.mark.parametrize("pair", ["native_mtp", "gemma4_mtp", "eagle3", "dflash", "dspark", "ngram"])
+@pytest.mark.parametrize(
+    "pair", ["native_mtp", "gemma4_mtp", "eagle3", "dflash", "dspark", "ngram"]
+)
 def test_each_method_serves_with_live_k(models, tmp_path, pair):
     args, env = args_for(models, pair, max_model_len=256, max_num_seqs=4), {}
     args["autotune"] = {"lengths": [0, 3]}

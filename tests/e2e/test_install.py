@@ -58,7 +58,9 @@ def test_an_installed_paceline_serves_its_starting_config(source, models, tmp_pa
         server.wait_until_ready()
         # In bfloat16 the draft model runs in int8 where it can, and must still be accepted.
         run(scripts / "paceline", "verify", server.url, "--min-acceptance", 0.4, cwd=home)
-        run(scripts / "paceline", "bench", server.url, "--concurrency", 2, "--report", "r", cwd=home)
+        run(
+            scripts / "paceline", "bench", server.url, "--concurrency", 2, "--report", "r", cwd=home
+        )
         assert "Throughput against latency" in (home / "r").read_text()
     finally:
         server.kill()

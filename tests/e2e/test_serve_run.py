@@ -91,7 +91,9 @@ def test_bench_top_and_verify(server, tmp_path):
     server.pin(3)
     done = paceline("verify", server.url, "--tolerance", 0.001)
     assert done.returncode == 0, done.stderr
-    assert all(f"K={k}, {mode}" in done.stdout for k in (0, 2, 4) for mode in ("alone", "concurrent"))
+    assert all(
+        f"K={k}, {mode}" in done.stdout for k in (0, 2, 4) for mode in ("alone", "concurrent")
+    )
     assert server.status()["pinned"] == 3
 
 
@@ -107,7 +109,9 @@ def test_a_client_that_leaves_stops_its_generation(server, stream):
     (before,) = eventually(finished)
     body = {"model": "tiny", "prompt": "a", "max_tokens": 2000, "ignore_eos": True, "n": 8}
     if stream:
-        with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
+        with server.http.stream(
+            "POST", "/v1/completions", json=body | {"stream": True}
+        ) as response:
             next(response.iter_lines())
     else:
         with pytest.raises(httpx.ReadTimeout):

@@ -25,7 +25,7 @@ K_CYCLE = (4, 0, 2, 3, 0, 0, 1, 4, 3)
 
 
 def prompts():
-    """Long enough to be chunked. Each repeats itself, so that n-gram lookup has something to find."""
+    """Long enough to be chunked. Each repeats itself, so that n-gram lookup finds something."""
     rng = np.random.default_rng(1)
     return [rng.integers(0, 500, length).tolist() * 2 for length in (4, 13, 20, 27)]
 
@@ -75,7 +75,9 @@ def main(args, runner, samples=0):
     scheduler.exchange(Restless.fixed(0))
     if drafter:  # it ends with this process
         scheduler.exchange(None, [drafter.endpoint])
-        scheduler.remote.patience.floor_seconds = 5  # every draft is verified, however busy the host
+        scheduler.remote.patience.floor_seconds = (
+            5  # every draft is verified, however busy the host
+        )
         time.sleep(0.5)
     greedy = {"temperature": 0, "max_tokens": 48}
     result = {"tokens": generate(engine, [(prompt, greedy) for prompt in prompts()])}

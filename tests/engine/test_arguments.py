@@ -18,7 +18,9 @@ def arguments():
     return Arguments()
 
 
-@pytest.mark.parametrize("path", [ROOT / "config.yaml", *list_recipes().values()], ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path", [ROOT / "config.yaml", *list_recipes().values()], ids=lambda p: p.stem
+)
 def test_recipes_pass_the_offline_check_and_vllms_parser(path, arguments, monkeypatch):
     monkeypatch.setattr(preflight, "option_faults", arguments.faults)  # the same, in this process
     config = check_file(path, offline=True).apps[0].config

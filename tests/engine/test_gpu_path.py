@@ -17,10 +17,10 @@ from vllm.v1.worker.gpu import cudagraph_utils
 
 from drafting import Plan, Step
 from drafting.engine.arguments import Arguments
+from drafting.engine.core import create_scheduler
 from drafting.engine.gpu_worker import GpuWorker, init_candidates
 from drafting.engine.limits import why_k_is_held
 from drafting.engine.options import paceline_options
-from drafting.engine.core import create_scheduler
 from drafting.recorder import Recorder
 from serve.config import Config
 from tests.tiny import args_for
@@ -43,7 +43,9 @@ def gpu_config(models, pair="eagle3", max_k=4, **engine_args):
         ("native_mtp", 7, {"max_num_batched_tokens": 1000, "max_num_seqs": 203}),
     ],
 )
-def test_every_k_has_a_full_graph_at_every_batch_size(models, monkeypatch, pair, max_k, engine_args):
+def test_every_k_has_a_full_graph_at_every_batch_size(
+    models, monkeypatch, pair, max_k, engine_args
+):
     spec, parsed, config = gpu_config(models, pair, max_k, **engine_args)
     # Undo what the CPU platform did, and let vLLM size the graphs as it would on a GPU.
     compilation = config.compilation_config

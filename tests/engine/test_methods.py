@@ -12,7 +12,16 @@ from tests.engine.scenario import K_CYCLE, RESULT
 from tests.servers import ROOT
 from tests.tiny import PAIRS, args_for
 
-METHODS = ["draft_model", "separate", "ngram", "native_mtp", "gemma4_mtp", "eagle3", "dflash", "dspark"]
+METHODS = [
+    "draft_model",
+    "separate",
+    "ngram",
+    "native_mtp",
+    "gemma4_mtp",
+    "eagle3",
+    "dflash",
+    "dspark",
+]
 CASES = [(m, runner) for m in METHODS for runner in ("V1", "V2") if (m, runner) != ("dspark", "V1")]
 SAMPLED, SAMPLES = ("eagle3", "separate"), 1500
 # A cache too small for all four requests, and a token budget smaller than most prompts.
@@ -50,7 +59,7 @@ class Runs:
                 run, plain, "V1", SAMPLES * (target == "target")
             )
         if (pair, runner) not in self.started:
-            samples = SAMPLES * ((pair in SAMPLED and runner == "V1"))
+            samples = SAMPLES * (pair in SAMPLED and runner == "V1")
             args = args_for(self.models, pair, **cramped)
             self.started[pair, runner] = self.pool.submit(run, args, runner, samples)
         return self.started[target], self.started[pair, runner]

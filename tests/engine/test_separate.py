@@ -151,7 +151,9 @@ def test_sampling_grammars_and_stop_strings_stay_exact(rig):
 
     def answers(k):
         target.use(drafter.endpoint, k=k)
-        target.add(temperature=0, max_tokens=99, structured_outputs=StructuredOutputsParams(json=schema))
+        target.add(
+            temperature=0, max_tokens=99, structured_outputs=StructuredOutputsParams(json=schema)
+        )
         target.add(temperature=0, max_tokens=300, stop=[stop])
         target.add(temperature=0, max_tokens=41, logprobs=1, repetition_penalty=1.3)
         return [(o.text, o.finish_reason) for o in target.finish()]

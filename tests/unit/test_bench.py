@@ -49,7 +49,9 @@ def test_a_shifting_load_visits_each_workload_at_each_level():
 
 
 def test_version_1_results_open_whole():
-    assert json.loads(read_results(SAMPLE).model_dump_json(exclude_unset=True)) == json.loads(SAMPLE.read_text())
+    assert json.loads(read_results(SAMPLE).model_dump_json(exclude_unset=True)) == json.loads(
+        SAMPLE.read_text()
+    )
 
 
 def test_ratios():

@@ -75,7 +75,11 @@ def test_tokenizers_that_differ(shelf):
 
 @pytest.mark.parametrize(
     ("method", "folder", "cure"),
-    [("dflash", "eagle3", "eagle3"), ("eagle3", "small", "draft_model"), ("dflash", "dspark", "dspark")],
+    [
+        ("dflash", "eagle3", "eagle3"),
+        ("eagle3", "small", "draft_model"),
+        ("dflash", "dspark", "dspark"),
+    ],
 )
 def test_a_checkpoint_of_another_method(models, method, folder, cure):
     args = on_gpu(models, method)
@@ -115,7 +119,13 @@ def test_all_faults_come_at_once(shelf):
     args["target"] |= {"tensor_parallel_size": 4, "replica": 1}
     args["drafter"] |= {"speculative_args": {"attention_backend": "flash_attn"}}
     text = "\n".join(faults(args))
-    for told in ("replica:", "FLASHINFER does not", "flash_attn does not", "use 1 or 2", "hidden size"):
+    for told in (
+        "replica:",
+        "FLASHINFER does not",
+        "flash_attn does not",
+        "use 1 or 2",
+        "hidden size",
+    ):
         assert told in text
 
 

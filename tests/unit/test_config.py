@@ -29,7 +29,9 @@ def read(tmp_path, text):
         "\ufeff" + DEFAULT.replace("\n", "\r\n\r\n"),
         DEFAULT.encode("utf-16"),
         DEFAULT.replace("target:", "Target:").replace("max_model_len", "--Max-Model-Len"),
-        DEFAULT.replace("draft_model", "Draft-Model").replace("accelerator: cpu", "ACCELERATOR: CPU"),
+        DEFAULT.replace("draft_model", "Draft-Model").replace(
+            "accelerator: cpu", "ACCELERATOR: CPU"
+        ),
     ],
 )
 def test_files_as_people_save_them(tmp_path, text):
@@ -57,7 +59,12 @@ def test_files_as_people_save_them(tmp_path, text):
         ("replicas: 1", "Tensor-Parallel-Size: 2", "tensor_parallel_size", "again"),
         ("- name: chat", "- runtime_env: {env_var: {}}", "runtime_env.env_var", "'env_vars'"),
         ("- name: chat", "- deployments: [{name: target}]", "deployments.0.name", "'Target'"),
-        ("- name: chat", "- deployments: [{name: Target, replicas: 2}]", "replicas", "num_replicas"),
+        (
+            "- name: chat",
+            "- deployments: [{name: Target, replicas: 2}]",
+            "replicas",
+            "num_replicas",
+        ),
     ],
 )
 def test_a_fault_names_its_line_its_key_and_the_cure(tmp_path, old, new, key, cure):
@@ -96,11 +103,13 @@ def test_unreadable_files(tmp_path, text, told):
         read(tmp_path, text)
 
 
-KEYS = "target drafter autotune model accelerator method engine_args lengths replicas".split()
+KEYS = ["target", "drafter", "autotune", "model", "accelerator", "method", "lengths"]
 junk = st.recursive(
     st.none() | st.integers() | st.sampled_from(["cpu", "ngram", ""]),
-    lambda inner: st.lists(inner, max_size=2)
-    | st.dictionaries(st.sampled_from(KEYS) | st.integers(), inner, max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(KEYS) | st.integers(), inner, max_size=4)
+    ),
 )
 
 

@@ -110,7 +110,9 @@ def test_a_restart_begins_warm(tmp_path, clock):
     assert Member("b", 0.02).report(Fleet(settings, clock)).best(8) == 0
 
 
-@pytest.mark.parametrize("resave", [bytes, lambda raw: b"\xef\xbb\xbf" + raw.replace(b"\n", b"\r\n")])
+@pytest.mark.parametrize(
+    "resave", [bytes, lambda raw: b"\xef\xbb\xbf" + raw.replace(b"\n", b"\r\n")]
+)
 def test_version_1_state_opens(tmp_path, resave):
     path = tmp_path / "state.json"
     path.write_bytes(resave(SAMPLE.read_bytes()))

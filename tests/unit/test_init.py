@@ -82,7 +82,11 @@ def test_there_is_a_recipe_for_each_published_pair_with_its_k():
         k = by_rate if method in ("dflash", "dspark") else sweep.lengths[-1]
         published.setdefault((target, "mtp" if "mtp" in method else method), set()).add(k)
     configs = [read_config_file(path).apps[0].config for path in list_recipes().values()]
-    on_gpus = {(c.target.model, c.drafter.method): c for c in configs if not c.accelerator.is_cpu and not c.drafter_spec()}
+    on_gpus = {
+        (c.target.model, c.drafter.method): c
+        for c in configs
+        if not c.accelerator.is_cpu and not c.drafter_spec()
+    }
     assert len(on_gpus) == 21
     assert on_gpus.keys() == published.keys()
     for pair, config in on_gpus.items():

@@ -92,7 +92,11 @@ def test_drafts_are_the_greedy_continuation_whatever_happened_before(history, ov
         draft, _ = session.ask([*kept, ranked(session.tokens + kept)[rank][0]], k)
         assert draft == greedy(session.tokens, k)
     session.lookahead.release(session.sequence)
-    assert (session.toy.jobs, session.lookahead.busy, session.lookahead.sequences) == ({}, False, set())
+    assert (session.toy.jobs, session.lookahead.busy, session.lookahead.sequences) == (
+        {},
+        False,
+        set(),
+    )
 
 
 def test_drafts_end_with_the_drafters_context():

@@ -19,7 +19,8 @@ def test_k_falls_under_load_and_rises_when_it_goes():
         chosen.append(world.drive(tuner, batch, 600).most_common(1)[0][0])
         assert world.regret(chosen[-1], batch, LENGTHS) < 0.03
     assert chosen[0] > chosen[1] < chosen[2]
-    assert "the load changed" in tuner.explain().decisions[-1].reason
+    by_load = [d for d in tuner.explain().decisions if d.reason.startswith("the load changed")]
+    assert [(d.batch_size, d.to_k > d.from_k) for d in by_load] == [(128, False), (1, True)]
 
 
 def test_a_dip_in_cost_is_found():

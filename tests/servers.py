@@ -126,3 +126,10 @@ def serving(folder, args, launcher="paceline", env=None, wait=True, **app):
         yield server
     finally:
         server.kill()
+
+
+def on_the_v2_runner(folder):
+    """A `runtime_env` under which every engine process uses Triton's interpreter."""
+    hook = "from tests.engine.interpreter import interpret_triton\ninterpret_triton()"
+    (folder / "sitecustomize.py").write_text(hook)
+    return {"env_vars": {"PYTHONPATH": f"{folder}:{ROOT}"}}

@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, with a faster draft model and a faster second start."""
+"""vLLM's CPU worker, with exact sampling, a faster draft model and a faster second start."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from vllm.logger import init_logger
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from drafting.engine.cpu_sampling import mend_rejection_sampler
 from drafting.engine.int8 import quantize
 from drafting.engine.options import INT8_DRAFTS, INT8_MODEL
 from drafting.engine.outside_drafts import OutsideDraftWorker
@@ -16,6 +17,7 @@ logger = init_logger("vllm.paceline")
 class CpuWorker(OutsideDraftWorker, CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         _reuse_compiled_models()
+        mend_rejection_sampler()
         super().load_model(*args, **kwargs)
         runner, wanted = self.model_runner, self.vllm_config.additional_config
         colocated = getattr(runner, "drafter", None) if INT8_DRAFTS in wanted else None

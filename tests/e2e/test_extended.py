@@ -3,7 +3,7 @@
 import pytest
 
 from serve.bench.results import read_results
-from tests.servers import ROOT, eventually, paceline, serving, write_config
+from tests.servers import eventually, on_the_v2_runner, paceline, serving, write_config
 from tests.tiny import args_for
 
 pytestmark = pytest.mark.extended
@@ -13,14 +13,11 @@ pytestmark = pytest.mark.extended
     "pair", ["native_mtp", "gemma4_mtp", "eagle3", "dflash", "dspark", "ngram"]
 )
 def test_each_method_serves_with_live_k(models, tmp_path, pair):
-    args, env = args_for(models, pair, max_model_len=256, max_num_seqs=4), {}
+    args = args_for(models, pair, max_model_len=256, max_num_seqs=4)
     args["autotune"] = {"lengths": [0, 3]}
-    if pair == "dspark":  # it has only the V2 runner
-        hook = "from tests.engine.interpreter import interpret_triton\ninterpret_triton()"
-        (tmp_path / "sitecustomize.py").write_text(hook)
-        env = {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
-    with serving(tmp_path, args, runtime_env={"env_vars": env}) as server:
-        server.complete("abab abab abab", 80)
+    env = on_the_v2_runner(tmp_path) if pair == "dspark" else {}  # it has no other
+    with serving(tmp_path, args, runtime_env=env) as server:
+        server.complete("abab abab abab", 40)
         eventually(lambda: server.status()["tuners"]["cpu"]["predictions"])
         done = paceline("verify", server.url, "--concurrency", 3, "--max-tokens", 16)
         assert done.returncode == 0, done.stderr

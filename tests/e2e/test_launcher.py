@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from serve.bench.arms import free_port
-from tests.servers import eventually, paceline, serving, write_config
+from tests.servers import eventually, on_the_v2_runner, paceline, serving, write_config
 from tests.tiny import args_for
 
 
@@ -51,15 +51,18 @@ def test_a_fleet_with_a_useless_drafter_from_start_to_ctrl_c(models, tmp_path, p
 
 
 def test_verify_fails_on_an_engine_that_accepts_wrong_drafts(models, tmp_path):
-    args = args_for(models, "draft_model")
+    args = args_for(models, "useless", max_k=1, max_model_len=256, max_num_seqs=4)
     args["drafter"]["speculative_args"] = {
         "rejection_sample_method": "synthetic",
-        "synthetic_acceptance_length": 4,
+        "synthetic_acceptance_length": 2,
     }
     key = {"VLLM_API_KEY": "sesame"}
-    with serving(tmp_path, args, env=key) as server:
+    # Only the V2 runner has this mode on a CPU.
+    with serving(tmp_path, args, env=key, runtime_env=on_the_v2_runner(tmp_path)) as server:
         assert server.http.put("/speculation", json={"pinned": 1}).status_code == 401
-        done = paceline("verify", server.url, env=os.environ | key)
+        done = paceline(
+            "verify", server.url, "--concurrency", 2, "--max-tokens", 4, env=os.environ | key
+        )
         assert done.returncode == 1
         assert "K=0, concurrent" in done.stdout
         assert "K=1, alone: first divergence at token" in done.stderr

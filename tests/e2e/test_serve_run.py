@@ -61,6 +61,11 @@ def test_chat_logprobs_and_json_schema(server):
     form = {"type": "json_schema", "json_schema": {"name": "light", "schema": schema}}
     answer = server.openai.chat.completions.create(max_tokens=50, response_format=form, **ask)
     assert json.loads(answer.choices[0].message.content) in schema["enum"]
+    # With top_k=1, any temperature is greedy.
+    cold = server.openai.chat.completions.create(
+        max_tokens=20, extra_body={"top_k": 1}, **ask | {"temperature": 0.7}
+    )
+    assert cold.choices[0].message.content == whole.choices[0].message.content
     with pytest.raises(openai.BadRequestError):
         server.complete(PROMPT, 5000)
 

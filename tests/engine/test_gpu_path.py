@@ -21,7 +21,6 @@ from drafting.engine.core import create_scheduler
 from drafting.engine.gpu_worker import GpuWorker, init_candidates
 from drafting.engine.limits import why_k_is_held
 from drafting.engine.options import paceline_options
-from drafting.recorder import Recorder
 from serve.config import Config
 from tests.tiny import args_for
 
@@ -98,7 +97,7 @@ class Pipeline:
             block_size=128,
         )
         self.now, self.drafting, self.queue = 0.0, 0.0, deque()
-        self.scheduler.recorder = Recorder(4, clock=lambda: self.now)
+        self.scheduler.recorder._clock = lambda: self.now
         self.plan = Script.fixed(0)
         self.plan.ks = deque(ks)
         self.scheduler.exchange(self.plan)

@@ -56,3 +56,17 @@ def local_ray(show_logs: bool) -> Iterator[Path]:
         yield Path(context["session_dir"], "logs")
     finally:
         ray.shutdown()
+
+
+def keep_replica_on_loopback() -> None:
+    """Call in a replica's constructor. Serve then opens a gRPC port for it on every interface,
+    even when the node's own address is loopback."""
+    import ray
+    from ray._common.tls_utils import add_port_to_grpc_server
+    from ray.serve._private import replica
+
+    def listen(server: Any, _address: str) -> Any:
+        return add_port_to_grpc_server(server, "127.0.0.1:0")
+
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        patch.object(replica, "add_port_to_grpc_server", listen).start()

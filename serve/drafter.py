@@ -8,6 +8,7 @@ import time
 import ray
 from ray import serve
 
+from cluster.local import keep_replica_on_loopback
 from drafting.engine.drafter_process import DrafterProcess
 from drafting.engine.limits import installed_vllm, version_faults
 from drafting.faults import raise_errors
@@ -26,6 +27,7 @@ class Drafter:
         assert spec
         slot, slots = config.cpu_share(context.rank.local_rank, context.world_size, is_drafter=True)
         try:
+            keep_replica_on_loopback()
             raise_errors(version_faults(installed_vllm()))
             host = ray.util.get_node_ip_address()
             self._drafter = await asyncio.to_thread(

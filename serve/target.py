@@ -6,6 +6,7 @@ import socket
 from fastapi import FastAPI
 from ray import serve
 
+from cluster.local import keep_replica_on_loopback
 from drafting.engine.cpu import cpu_environment, cpu_options, usable_cores
 from drafting.engine.limits import installed_vllm, version_faults
 from drafting.engine.options import paceline_options
@@ -36,6 +37,7 @@ class Target:
             raise start_failure(error) from None
 
     async def _start(self, config: Config) -> None:
+        keep_replica_on_loopback()
         raise_errors(version_faults(installed_vllm()))
         context, spec = serve.get_replica_context(), config.engine_spec()
         options = paceline_options(spec)

@@ -14,7 +14,7 @@ from drafting.remote.protocol import Endpoint
 logger = init_logger("vllm.paceline")
 
 # Whoever fixes K wants drafts, even where the target is so quick that they are not worth a wait.
-_FIXED_K_WAIT_SECONDS = 0.05
+_FIXED_K_WAIT_SECONDS = 0.1
 
 
 class SeparateScheduler(PacedScheduler):
@@ -27,7 +27,7 @@ class SeparateScheduler(PacedScheduler):
     ) -> list[tuple[Any, ...]]:
         if plan:
             tuned = any(band.probes for band in plan.bands)
-            self.remote.patience.floor_seconds = 0 if tuned else _FIXED_K_WAIT_SECONDS
+            self.remote.wait_at_least(0 if tuned else _FIXED_K_WAIT_SECONDS)
         self.remote.connect(drafters)
         return super().exchange(plan)
 

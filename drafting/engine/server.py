@@ -80,7 +80,7 @@ class Engine:
         logprobs = min(1, abs(self.client.model_config.max_logprobs)) or None
         await generate("alone", temperature=0, logprobs=logprobs)
         await asyncio.gather(
-            generate("greedy", temperature=0, logprobs=logprobs), generate("sampled", top_p=0.9)
+            generate("greedy", temperature=0, logprobs=logprobs), generate("sampled")
         )
         await self.exchange(None)
 

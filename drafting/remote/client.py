@@ -88,6 +88,12 @@ class RemoteDrafts:
                 self._try(drafter, now)
         self._flush()
 
+    def wait_at_least(self, seconds: float) -> None:
+        if seconds > self.patience.floor_seconds:  # those that were too slow may now do
+            for drafter in self._drafters.values():
+                drafter.trust.try_again_soon()
+        self.patience.floor_seconds = seconds
+
     def prime(self, k: int, prompts: Mapping[str, Sequence[int]]) -> None:
         """Have drafters read new prompts while the target does."""
         if k and prompts:

@@ -29,6 +29,9 @@ class Trust:
             self.lose(answered_at)
         self.trial = None
 
+    def try_again_soon(self) -> None:
+        self._next_trial_at, self._pause = 0.0, _FIRST_PAUSE_SECONDS
+
     def note_timely_round(self) -> None:
         self._timely_rounds += 1
         if self._timely_rounds >= _ROUNDS_TO_FORGIVE:

@@ -38,10 +38,10 @@ def paceline(path: Path, app: App) -> contextlib.AbstractContextManager[str]:
 
 
 @contextlib.contextmanager
-def variant(file: ConfigFile, app: App, **drafter: Any) -> Iterator[str]:
-    """Paceline on the same config, with other keys under `drafter`."""
+def variant(file: ConfigFile, app: App, section: str, **keys: Any) -> Iterator[str]:
+    """Paceline on the same config, with some keys of one section changed or, for None, removed."""
     args = app.config.model_dump(exclude_defaults=True)
-    args["drafter"] = {k: v for k, v in (args["drafter"] | drafter).items() if v is not None}
+    args[section] = {k: v for k, v in (args.get(section, {}) | keys).items() if v is not None}
     document = copy.deepcopy(file.document)
     document["applications"][app.index] |= {"args": args, "deployments": []}
     with tempfile.TemporaryDirectory() as folder:

@@ -68,7 +68,8 @@ def line_chart(
     parts = [f"<title>{escape(title)}</title>", '<rect width="100%" height="100%" fill="#fff"/>']
     for index, (start, end, name) in enumerate(spans):
         box = f'x="{px(start):.1f}" y="{_TOP}" width="{px(end) - px(start):.1f}"'
-        parts.append(f'<rect {box} height="{bottom - _TOP}" fill="#f1f3f5" stroke="#fff"/>')
+        shade = ("#f8f9fa", "#e9ecef")[index % 2]
+        parts.append(f'<rect {box} height="{bottom - _TOP}" fill="{shade}"/>')
         height = _TOP - 6 - 13 * (index % 2)
         parts.append(_text(px((start + end) / 2), height, name, more='font-size="11"'))
     for tick in y.ticks:
@@ -87,7 +88,9 @@ def line_chart(
             dot = f'r="{4.5 if line.bold else 3}" fill="{line.colour}"'
             parts += (f'<circle cx="{a:.1f}" cy="{b:.1f}" {dot}/>' for a, b in points)
         for (a, b), label in zip(points, line.labels, strict=False):
-            parts.append(_text(a - 8, b - 8, label, "end", f'fill="{line.colour}"'))
+            halo = f'fill="{line.colour}" stroke="#fff" stroke-width="4" paint-order="stroke"'
+            near_axis = a < _LEFT + 70
+            parts.append(_text(a + 4, b - 14, label, "start" if near_axis else "middle", halo))
         if len(lines) > 1:
             row = _TOP + 10 + 22 * index
             parts.append(f'<path d="M{right + 12} {row}h20" {stroke}/>')

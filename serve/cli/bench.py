@@ -80,9 +80,10 @@ def _compare(path: Path, k: str | None, load: Load, json: Path | None) -> Result
     def contenders() -> Iterator[_Contender]:
         yield "Paceline", None, arms.paceline(path, app)
         if config.drafter_spec():
-            yield "overlap off", None, arms.variant(file, app, overlap=False)
+            yield "overlap off", None, arms.variant(file, app, "drafter", overlap=False)
             own = ("placement", "replicas", "accelerator", "num_gpus", "engine_args", "overlap")
-            yield "colocated", None, arms.variant(file, app, **dict.fromkeys(own))
+            yield "colocated", None, arms.variant(file, app, "drafter", **dict.fromkeys(own))
+            yield "K=0", None, arms.variant(file, app, "autotune", enabled=True, lengths=[0])
         for n in dict.fromkeys(fixed):
             yield f"vLLM K={n}" if n else "vLLM, no speculation", n, arms.plain_vllm(app, n)
 

@@ -69,6 +69,7 @@ class Lookahead:
         self._generator = generator
         self._overlap = overlap
         self._max_branches = max_branches
+        self._width = _SIDE_BRANCHES / 2
         self._running: dict[int, _Branch] = {}
         self._waiting: dict[_Branch, None] = {}  # in order
         self._urgent: set[Sequence] = set()
@@ -92,6 +93,8 @@ class Lookahead:
         if commit.start != len(sequence.committed):
             raise ProtocolError(f"sequence {sequence.id} does not continue at {commit.start}")
         self.sequences.add(sequence)
+        if sequence.offer:
+            self._adapt_width(sequence)
         # A target's padded vocabulary may hold ids that the drafter lacks.
         new = [token if token < self._generator.vocab_size else 0 for token in commit.tokens]
         sequence.committed += new
@@ -113,6 +116,12 @@ class Lookahead:
         # One token beyond the draft shows what the target is likely to add.
         main.goal = max(1, sequence.offer + (not sequence.forked))
         self._advance(main)
+
+    def _adapt_width(self, sequence: Sequence) -> None:
+        """More branches foresee more outcomes, but slow each other down. Keep as many as are
+        usually drafted by the time that the outcome arrives."""
+        late = any(len(branch.guesses) < branch.goal - 1 for branch in sequence.branches)
+        self._width = min(max(self._width + (-0.4 if late else 0.1), 0), _SIDE_BRANCHES)
 
     def release(self, sequence: Sequence) -> None:
         self._drop(sequence.branches)
@@ -153,7 +162,7 @@ class Lookahead:
     def _fork(self, sequence: Sequence) -> None:
         sequence.forked, main = True, sequence.branches[0]
         main.goal = sequence.offer + 1 + sequence.k + 1
-        count = min(_SIDE_BRANCHES, self._max_branches // len(self.sequences))
+        count = min(int(self._width), self._max_branches // len(self.sequences))
         for position, token in likely_outcomes(main.guesses[: sequence.offer + 1], count):
             guesses = [*main.guesses[:position], [(token, 1.0)]]
             side = _Branch(sequence, guesses, len(guesses), len(guesses) + sequence.k + 1)

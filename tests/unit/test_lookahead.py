@@ -68,7 +68,7 @@ class Session:
 
 @pytest.mark.parametrize(
     ("accepted", "rank", "overlap", "wait"),
-    [(3, 0, True, 0), (0, 1, True, 0), (2, 1, True, 0), (1, 2, True, 3), (3, 0, False, 3)],
+    [(3, 0, True, 0), (0, 1, True, 0), (1, 1, True, 0), (1, 2, True, 3), (3, 0, False, 3)],
 )
 def test_a_foreseen_outcome_is_answered_without_a_step(accepted, rank, overlap, wait):
     session = Session(overlap)
@@ -97,6 +97,16 @@ def test_drafts_are_the_greedy_continuation_whatever_happened_before(history, ov
         False,
         set(),
     )
+
+
+@pytest.mark.parametrize(("time_to_work", "side_branches"), [(99, 4), (1, 0)])
+def test_it_opens_only_as_many_branches_as_it_has_time_for(time_to_work, side_branches):
+    session, draft = Session(), []
+    for _ in range(30):
+        session.verify(time_to_work)
+        draft, _ = session.ask(greedy(session.tokens, len(draft) + 1), 4)
+    session.verify(1)
+    assert len(session.sequence.branches) == 1 + side_branches
 
 
 def test_drafts_end_with_the_drafters_context():

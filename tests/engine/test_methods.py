@@ -118,7 +118,10 @@ def test_sampling_keeps_the_targets_distribution(runs, pair, runner):
     assert standard_score(plain["samples"], biased) > 3.5
 
 
-@pytest.mark.parametrize(("pair", "runner"), [("eagle3", "V1"), pytest.param("separate", "V1", marks=pytest.mark.extended)])
+@pytest.mark.parametrize(
+    ("pair", "runner"),
+    [("eagle3", "V1"), pytest.param("separate", "V1", marks=pytest.mark.extended)],
+)
 def test_tensor_parallel_target(runs, models, pair, runner):
     args = args_for(models, pair, **CRAMPED)
     if pair == "separate":

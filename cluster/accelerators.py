@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from functools import cache
 
-from ray.util.accelerators import accelerators as ray_types
-
 # Memory is from AMD's product specifications, in GiB.
 _AMD_MEMORY = {"MI300X": 192, "MI325X": 256, "MI350X": 288, "MI355X": 288}
 
@@ -25,12 +23,21 @@ class Accelerator:
         return (self.ray_type or "").startswith("AMD-")
 
 
+_SHORT_NAMES = {
+    "cpu": Accelerator("cpu", None),
+    **{
+        name: Accelerator(name, f"AMD-Instinct-{name}-OAM", gib)
+        for name, gib in _AMD_MEMORY.items()
+    },
+}
+
+
 @cache
 def accelerators() -> dict[str, Accelerator]:
     """The CPU, the short names of AMD's parts, and every type that Ray knows."""
-    known = {"cpu": Accelerator("cpu", None)}
-    for name, memory in _AMD_MEMORY.items():
-        known[name] = Accelerator(name, f"AMD-Instinct-{name}-OAM", memory)
+    from ray.util.accelerators import accelerators as ray_types
+
+    known = dict(_SHORT_NAMES)
     for constant, ray_type in vars(ray_types).items():
         if constant.isupper() and isinstance(ray_type, str):
             sizes = (size for name, size in _AMD_MEMORY.items() if f"-{name}-" in ray_type)
@@ -38,5 +45,13 @@ def accelerators() -> dict[str, Accelerator]:
     return known
 
 
+def accelerator_named(name: str) -> Accelerator:
+    """Ray is slow to load, and the short names do without it."""
+    return _SHORT_NAMES.get(name) or accelerators()[name]
+
+
 def find_accelerator(name: str) -> Accelerator | None:
-    return next((a for a in accelerators().values() if a.name.lower() == name.lower()), None)
+    def among(known: dict[str, Accelerator]) -> Accelerator | None:
+        return next((a for a in known.values() if a.name.lower() == name.lower()), None)
+
+    return among(_SHORT_NAMES) or among(accelerators())

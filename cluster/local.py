@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import DEFAULT, patch
 
 LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -33,6 +32,8 @@ _LEISURELY = {
 @contextmanager
 def local_ray(show_logs: bool) -> Iterator[Path]:
     """Run Ray for the length of the block, and yield the folder of its logs."""
+    from unittest.mock import DEFAULT, patch
+
     import ray
     from ray._private import ray_constants
     from ray._private.node import Node
@@ -61,6 +62,8 @@ def local_ray(show_logs: bool) -> Iterator[Path]:
 def keep_replica_on_loopback() -> None:
     """Call in a replica's constructor. Serve then opens a gRPC port for it on every interface,
     even when the node's own address is loopback."""
+    from unittest.mock import patch
+
     import ray
     from ray._common.tls_utils import add_port_to_grpc_server
     from ray.serve._private import replica

@@ -8,6 +8,7 @@ from drafting.checkpoint import Checkpoint, UnreachableError, read_checkpoint
 from drafting.engine.options import merge_dotted
 from drafting.faults import Fault, PacelineError, suggest
 from drafting.pairing import native_mtp_faults, pairing_faults
+from drafting.pipeline import staged_model_faults
 from drafting.spec import DrafterSpec, EngineSpec
 
 ROCM_ATTENTION_BACKENDS = (
@@ -65,7 +66,7 @@ def setting_faults(spec: EngineSpec, hardware: Hardware) -> Iterator[Fault]:
             )
     if drafter.method == "dspark" and spec.on_cpu:
         yield warning("drafter.method", "DSpark needs vLLM's V2 model runner, and so a GPU")
-    if drafter.speculative_args.get("rejection_sample_method") == "synthetic":
+    if spec.is_synthetic:
         key = "drafter.speculative_args.rejection_sample_method"
         yield warning(key, "synthetic acceptance returns wrong tokens; never serve users with it")
     if drafter.speculative_args.get("enable_adaptive_verification"):
@@ -110,9 +111,8 @@ def model_faults(
     drafting = spec.speculation
     if offline:
         keys = ["target.model", *(["drafter"] if drafting and drafting.method != "ngram" else [])]
-        return [
-            Fault(key, f"offline, so not checked: {_NEEDS_FILES[key]}", "skipped") for key in keys
-        ]
+        skipped = (Fault(k, f"offline, so not checked: {_NEEDS_FILES[k]}", "skipped") for k in keys)
+        return [*skipped, *staged_model_faults(spec, None, None)]
     faults: list[Fault] = []
 
     def read(key: str, name: str, revision: Any) -> Checkpoint | None:
@@ -135,6 +135,7 @@ def model_faults(
         own = drafting.speculative_args.get("draft_tensor_parallel_size")
         size = own if type(own) is int and own > 0 else spec.tensor_parallel_size
         faults += _head_faults(drafter, size, ", or choose another drafter")
+    faults += staged_model_faults(spec, target, drafter)
     if drafting and target:
         faults += _hybrid_faults(spec, target)
         if drafter:

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Literal
 
+START_FAILED = "Paceline's engine did not start: "
+"""Marks a replica's own words in Ray's logs and statuses."""
+
 
 @dataclass(frozen=True)
 class Fault:

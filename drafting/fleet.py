@@ -8,10 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from drafting.activity import Activity
+from drafting.evidence import Evidence, Ledger
 from drafting.faults import PacelineError
 from drafting.memory import Memory
 from drafting.plan import PROBE_STEPS, Plan
 from drafting.remote.protocol import Endpoint
+from drafting.reports import Backup, Pin, Replica, Reply, Report, Settings
 from drafting.state_file import StateFile
 from drafting.status import DrafterStatus, ReplicaStatus, Status
 from drafting.step import Step
@@ -24,64 +26,11 @@ _REPLAN_SECONDS = 0.2
 _SEPARATE_PROBE_STEPS = 6
 """A separate drafter needs a few steps to catch up, and to work ahead for the new K."""
 _BACKUP_SECONDS = 2.0
+_EXERCISE_SECONDS = 3.0
 _SILENT_SECONDS = 5.0
 """A replica that has not reported for this long is no longer listed."""
 _RETIRE_SECONDS = 3600.0
 """After this long, its totals join those of all that have gone, so memory stays bounded."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    method: str | None = None
-    placement: str | None = None
-    max_k: int = 0
-    lengths: tuple[int, ...] = (0,)
-    tuning: bool = False
-    max_time_per_token_ms: float | None = None
-    state_path: str | None = None
-    identity: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Pin:
-    k: int | None = None
-    stamp: float = 0.0
-    """The later stamp wins, so replicas can hand the pin back to a restarted Autotuner."""
-
-
-@dataclass(frozen=True)
-class Backup:
-    """The Autotuner's state, which replicas keep for it."""
-
-    author: str
-    memories: dict[str, Memory]
-    totals: dict[str, Totals]
-    retired: Totals
-
-
-@dataclass(frozen=True)
-class Replica:
-    id: str
-    node: str
-    hardware: str
-    held: str | None = None
-
-
-@dataclass(frozen=True)
-class Report:
-    replica: Replica
-    steps: list[Step]
-    totals: Totals
-    pin: Pin = Pin()
-    backup: Backup | None = None
-
-
-@dataclass(frozen=True)
-class Reply:
-    plan: Plan
-    pin: Pin
-    backup: Backup | None
-    drafters: tuple[Endpoint, ...]
 
 
 @dataclass
@@ -117,14 +66,30 @@ class Fleet:
         self._backed_up_at = float("-inf")
         self._unsaved = False
         self._warned: set[str] = set()
-        self._file = None
-        if settings.state_path and settings.tuning:
-            self._file = StateFile(settings.state_path, settings.identity)
+        self._ledger = Ledger()
+        self._exercise_until = float("-inf")
+        self._open_file()
+
+    def _open_file(self) -> None:
+        self._file: StateFile | None = None
+        if self._settings.state_path and self._settings.tuning:
+            self._file = StateFile(self._settings.state_path, self._settings.identity)
             self._recall(self._file.load())
             self._log_warnings()
 
+    def _configure(self, settings: Settings) -> None:
+        """Take new settings, and keep what was learned."""
+        changed, self._settings = settings != self._settings, settings
+        if changed:
+            memories = {name: pool.tuner.remember() for name, pool in self._pools.items()}
+            self._pools = {}
+            self._recall(memories)
+            self._open_file()
+
     def report(self, report: Report) -> Reply:
         now, replica = self._clock(), report.replica
+        if report.settings and report.settings.stamp > self._settings.stamp:
+            self._configure(report.settings)
         if report.backup and report.backup.author != self._id:  # a slow call is no restart
             self._restore(report.backup)
         if report.pin.stamp > self._pin.stamp:
@@ -134,6 +99,7 @@ class Fleet:
         if report.steps:
             member.activity.add(report.steps)
             member.worked_at = now
+            self._ledger.add(now, report.steps)
             self._unsaved = True
 
         if self._settings.tuning and not replica.held:
@@ -147,9 +113,20 @@ class Fleet:
             self.save()
         backup = self._backup if self._backup is not member.backup else None
         member.backup = self._backup
-        return Reply(
-            self._plan(replica), self._pin, backup, tuple(e for e, _ in self._live_drafters())
-        )
+        drafters = tuple(endpoint for endpoint, _ in self._live_drafters())
+        return Reply(self._plan(replica), self._pin, backup, drafters, now < self._exercise_until)
+
+    def evidence(self, seconds: float) -> Evidence:
+        """That of the last `seconds`. If there is no traffic, asking makes replicas make some."""
+        now = self._clock()
+        working = any(now - m.worked_at < _EXERCISE_SECONDS for m in self._members.values())
+        if not working:
+            self._exercise_until = now + _EXERCISE_SECONDS
+        return self._ledger.since(now - seconds)
+
+    @property
+    def current_pin(self) -> Pin:
+        return self._pin
 
     def register(self, endpoint: Endpoint, status: DrafterStatus) -> None:
         """A separate drafter says where it is and how it fares."""
@@ -165,7 +142,7 @@ class Fleet:
             return Plan.fixed(self._pin.k)
         if replica.held or not self._settings.tuning:
             return Plan.fixed(self._settings.max_k)
-        return self._pools[replica.hardware].plan
+        return self._pool(replica.hardware).plan
 
     def _pool(self, hardware: str) -> _Pool:
         if hardware not in self._pools:
@@ -253,7 +230,7 @@ class Fleet:
             by_k=totals.by_k,
             replicas=[self._describe(member, now) for member in live],
             drafters=[status for _, status in self._live_drafters()],
-            tuners={name: pool.tuner.explain() for name, pool in self._pools.items()},
+            tuners={n: pool.tuner.explain() for n, pool in self._pools.items() if settings.tuning},
             warnings=self._warnings(),
         )
 
@@ -271,6 +248,7 @@ class Fleet:
         return ReplicaStatus(
             id=member.replica.id,
             node=member.replica.node,
+            release=member.replica.release,
             hardware=member.replica.hardware,
             k=self._k_in_use([member]),
             batch_size=member.activity.batch_size() if working else 0,

@@ -39,6 +39,7 @@ class EngineSpec:
     tensor_parallel_size: int = 1
     engine_args: Mapping[str, Any] = field(default_factory=dict)
     speculation: Speculation | None = None
+    pipeline_parallel_size: int = 1
 
     def whole_number(self, option: str, default: int) -> int:
         """An engine option that Paceline itself reads. vLLM's parser reports a malformed one."""
@@ -49,7 +50,22 @@ class EngineSpec:
     def devices(self) -> int:
         """The GPUs, or groups of cores, that the engine runs on."""
         copies = self.whole_number("data_parallel_size", 1)
-        return self.tensor_parallel_size * self.whole_number("pipeline_parallel_size", 1) * copies
+        return self.tensor_parallel_size * self.stages * copies
+
+    @property
+    def stages(self) -> int:
+        return self.whole_number("pipeline_parallel_size", self.pipeline_parallel_size)
+
+    @property
+    def spans_nodes(self) -> bool:
+        """Whether each stage is placed by itself. The option in `engine_args` keeps to one node."""
+        return self.pipeline_parallel_size > 1 and not self.on_cpu
+
+    @property
+    def is_synthetic(self) -> bool:
+        """Whether vLLM is told to accept drafts at random, whatever the target says."""
+        args = self.speculation.speculative_args if self.speculation else {}
+        return args.get("rejection_sample_method") == "synthetic"
 
     @property
     def max_num_seqs(self) -> int:

@@ -11,6 +11,7 @@ from drafting.totals import Tally
 class ReplicaStatus(BaseModel):
     id: str
     node: str
+    release: str = ""
     hardware: str
     k: int
     batch_size: float
@@ -37,6 +38,17 @@ class DrafterStatus(DrafterLoad):
     node: str
 
 
+class ReleaseStatus(BaseModel):
+    id: str
+    replicas: int
+    method: str | None
+    k: int
+    pinned: int | None
+    drafted_tokens: int
+    accepted_tokens: int
+    mean_accepted_length: float
+
+
 class Status(BaseModel):
     method: str | None
     placement: str | None
@@ -57,3 +69,27 @@ class Status(BaseModel):
     tuners: dict[str, Insight]
     """One for each kind of hardware."""
     warnings: list[str]
+    releases: list[ReleaseStatus] = []
+    """Two during a rollout, the newer first."""
+
+
+def across_releases(newest_first: list[Status]) -> Status:
+    """The figures of the newest release that serves, with the replicas of all."""
+    serving = [status for status in newest_first if status.replicas] or newest_first[:1]
+    releases = [
+        ReleaseStatus(
+            id=status.replicas[0].release,
+            replicas=len(status.replicas),
+            **status.model_dump(include=ReleaseStatus.model_fields.keys() - {"replicas"}),
+        )
+        for status in serving
+        if status.replicas
+    ]
+    return serving[0].model_copy(
+        update={
+            "releases": releases,
+            "replicas": [replica for status in serving for replica in status.replicas],
+            "drafters": [drafter for status in newest_first for drafter in status.drafters],
+            "warnings": list(dict.fromkeys(w for status in serving for w in status.warnings)),
+        }
+    )

@@ -7,16 +7,17 @@ from ray import serve
 from ray.serve.config import DeploymentActorConfig
 from ray.serve.exceptions import RayServeException
 
-from cluster.placement import actor_options
+from cluster.autoscaling import scale_options
+from cluster.names import AUTOTUNER
+from cluster.placement import placement_options
+from cluster.targets_first import TargetsFirst
 from drafting.engine.limits import installed_vllm
 from drafting.faults import PacelineError, raise_errors
 from serve.args import read_args
-from serve.autotuner import AUTOTUNER, Autotuner
+from serve.autotuner import Autotuner
 from serve.drafter import Drafter
 from serve.preflight import CHECKED, drafting_faults, engine_faults
 from serve.target import Target
-
-_DRAIN_SECONDS = 300
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -33,6 +34,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     assert config
 
     for_target, *for_drafters = config.demands()
+    max_num_seqs = config.engine_spec().max_num_seqs
     autotuner = DeploymentActorConfig(
         name=AUTOTUNER,
         actor_class=Autotuner,
@@ -42,21 +44,25 @@ def build(args: dict[str, Any]) -> serve.Application:
     target = serve.deployment(
         Target,
         name="Target",
-        num_replicas=config.target.replicas,
-        ray_actor_options=actor_options(for_target),
+        **scale_options(for_target, max_num_seqs),
+        **placement_options(for_target),
         max_ongoing_requests=4 * config.engine_spec().max_num_seqs + 16,
-        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+        graceful_shutdown_timeout_s=config.rollout.drain_s,
         graceful_shutdown_wait_loop_s=0.5,
         health_check_period_s=5,
         max_constructor_retry_count=3,
         deployment_actors=[autotuner],
     )
+    targets_first = DeploymentActorConfig(
+        name="TargetsFirst", actor_class=TargetsFirst, actor_options={"num_cpus": 0}
+    )
     drafters = [
         serve.deployment(
             Drafter,
             name="Drafter",
-            num_replicas=demand.replicas,
-            ray_actor_options=actor_options(demand),
+            **scale_options(demand, max_num_seqs),
+            **placement_options(demand),
+            deployment_actors=None if demand.accelerator.is_cpu else [targets_first],
             graceful_shutdown_wait_loop_s=0,  # targets move its requests elsewhere by themselves
             health_check_period_s=2,
             max_constructor_retry_count=3,

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from drafting.engine.options import OWNED_OPTIONS, OWNED_SPECULATIVE_OPTIONS
 from drafting.faults import Fault
 from drafting.methods import METHODS
+from drafting.pipeline import pipeline_conflicts
 from serve.config import Config, DrafterConfig
 from serve.schema_faults import dotted, section_of, unknown_keys, value_faults
 
@@ -72,6 +73,7 @@ def _conflicts(config: Config, lost_drafter: bool) -> Iterator[Fault]:
     for key in config.target.engine_args:
         if cure := OWNED_OPTIONS.get(key.partition(".")[0]):
             yield Fault(f"target.engine_args.{key}", cure)
+    yield from pipeline_conflicts(config.engine_spec())
     if not (drafter := config.drafter):
         if not lost_drafter and config.autotune.model_dump(exclude={"enabled"}, exclude_none=True):
             yield Fault("autotune", "there is no K to tune; add a drafter, or remove these keys")

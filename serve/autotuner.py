@@ -1,15 +1,17 @@
 """The actor that holds a release's `Fleet`. Serve restarts it, and replicas give its state back."""
 
 import logging
+import time
 
 import ray
 
+from drafting.evidence import Evidence
 from drafting.faults import PacelineError
-from drafting.fleet import Fleet, Reply, Report, Settings
+from drafting.fleet import Fleet
 from drafting.remote.protocol import Endpoint
+from drafting.reports import Pin, Reply, Report, Settings
 from drafting.status import DrafterStatus, Status
 
-AUTOTUNER = "Autotuner"
 WARNING_PREFIX = "Paceline warning: "
 
 
@@ -20,6 +22,7 @@ class Autotuner:
         handler.setFormatter(logging.Formatter(WARNING_PREFIX + "%(message)s"))
         logging.getLogger("drafting").addHandler(handler)
         self._fleet = Fleet(settings)
+        self._since = time.time()
 
     def report(self, report: Report) -> Reply:
         return self._fleet.report(report)
@@ -27,8 +30,14 @@ class Autotuner:
     def register(self, endpoint: Endpoint, status: DrafterStatus) -> None:
         self._fleet.register(endpoint, status)
 
-    def status(self) -> Status:
-        return self._fleet.status()
+    def dated_status(self) -> tuple[float, Status]:
+        return self._since, self._fleet.status()
+
+    def evidence(self, seconds: float) -> Evidence:
+        return self._fleet.evidence(seconds)
+
+    def current_pin(self) -> Pin:
+        return self._fleet.current_pin
 
     def pin(self, k: int | None) -> Status | PacelineError:
         """A refusal is returned, since Ray would wrap a raised one in a traceback."""

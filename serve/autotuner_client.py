@@ -1,4 +1,4 @@
-"""Calls the Autotuner of this replica's release, across its restarts."""
+"""Calls Autotuners, across their restarts. Each release of an application has its own."""
 
 import asyncio
 from typing import Any
@@ -6,11 +6,9 @@ from typing import Any
 import ray
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve._private.common import DeploymentID
 from ray.serve._private.constants import SERVE_NAMESPACE
-from ray.serve._private.utils import get_deployment_actor_name
 
-from serve.autotuner import AUTOTUNER
+from cluster.names import autotuner_name, serve_actors
 
 CALL_SECONDS = 1.5
 
@@ -20,11 +18,12 @@ class AutotunerUnreachableError(Exception):
 
 
 class AutotunerClient:
-    def __init__(self) -> None:
+    def __init__(self, name: str | None = None) -> None:
+        """Without a name, that of this replica's release."""
         # `serve.get_deployment_actor` finds only the caller's own, and drafters need the Target's.
         context = serve.get_replica_context()
-        owner = DeploymentID(name="Target", app_name=context.app_name)
-        self._name = get_deployment_actor_name(owner, AUTOTUNER, context.code_version or "")
+        self._app = context.app_name
+        self._name = name or autotuner_name(self._app, context.code_version or "")
         self._actor: Any = None
 
     async def call(self, method: str, *args: Any) -> Any:
@@ -35,6 +34,17 @@ class AutotunerClient:
                         ray.get_actor, self._name, SERVE_NAMESPACE
                     )
                 return await getattr(self._actor, method).remote(*args)
-        except (RayError, TimeoutError, ValueError) as error:
+        except (RayError, TimeoutError, ValueError, AttributeError) as error:
             self._actor = None  # a restarted actor has a new handle
             raise AutotunerUnreachableError(repr(error)) from error
+
+    async def call_other_releases(self, method: str, *args: Any) -> list[Any]:
+        """The answers of those that answer. There are other releases only during a rollout."""
+        prefix = autotuner_name(self._app, "\0").partition("\0")[0]
+        try:
+            names = await asyncio.wait_for(asyncio.to_thread(serve_actors, prefix), CALL_SECONDS)
+        except (RayError, TimeoutError):
+            return []
+        calls = [AutotunerClient(name).call(method, *args) for name in names if name != self._name]
+        answers = await asyncio.gather(*calls, return_exceptions=True)
+        return [answer for answer in answers if not isinstance(answer, BaseException)]

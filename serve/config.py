@@ -1,14 +1,27 @@
 """The schema of an application's `args`."""
 
-from typing import Annotated, Any, Literal
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, StringConstraints, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StringConstraints,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
-from cluster.accelerators import Accelerator, accelerators, find_accelerator
-from cluster.placement import Demand
+from cluster.accelerators import Accelerator, accelerator_named, accelerators, find_accelerator
+from cluster.capacity import Demand
 from drafting.faults import suggest
-from drafting.fleet import Settings
 from drafting.methods import METHODS, canonical_method
+from drafting.reports import Settings
 from drafting.spec import DrafterSpec, EngineSpec, Speculation
 from drafting.step import MAX_K
 
@@ -19,6 +32,33 @@ Length = Annotated[int, Field(ge=0, le=MAX_K, strict=True)]
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class ReplicaRange(Section):
+    min: Count = 1
+    max: Count
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max}); swap them")
+        return self
+
+
+def _count_or_range(value: Any) -> Any:
+    """A plain union would report a wrong value once for each of its forms."""
+    if isinstance(value, Mapping | ReplicaRange):
+        return ReplicaRange.model_validate(value)
+    return TypeAdapter(Count).validate_python(value)
+
+
+Replicas = Annotated[int | ReplicaRange, BeforeValidator(_count_or_range)]
+
+
+def scaled(demand: Demand, replicas: int | ReplicaRange) -> Demand:
+    if isinstance(replicas, int):
+        return replace(demand, replicas=replicas, min_replicas=None)
+    return replace(demand, replicas=replicas.max, min_replicas=replicas.min)
 
 
 def _accelerator_name(name: str) -> str:
@@ -35,7 +75,11 @@ class TargetConfig(Section):
     """`cpu`, `MI355X`, `MI300X`, or any type that Ray knows."""
 
     tensor_parallel_size: Count = 1
-    replicas: Count = 1
+
+    pipeline_parallel_size: Count = 1
+    """Stages, each of `tensor_parallel_size` GPUs on one node."""
+
+    replicas: Replicas = 1
 
     engine_args: dict[str, JsonValue] = {}
     """Options of `vllm serve`."""
@@ -54,7 +98,7 @@ class DrafterConfig(Section):
 
     placement: Literal["colocated", "separate"] = "colocated"
 
-    replicas: Count = 1
+    replicas: Replicas = 1
     """When separate, as are the next four."""
 
     accelerator: Name | None = None
@@ -111,14 +155,69 @@ class AutotuneConfig(Section):
     """A file in which to keep what was learned, for the next start."""
 
 
+class RolloutConfig(Section):
+    min_acceptance: Annotated[float, Field(ge=0, le=1, strict=True)] = 0.0
+    """The floor for the share of first drafts that a new release has accepted."""
+
+    max_acceptance_drop: Annotated[float, Field(ge=0, le=1, strict=True)] = 0.3
+    """How much of the old release's acceptance a new one may lose."""
+
+    max_slowdown: Annotated[float, Field(ge=1, strict=True)] = 1.5
+    """How many times the old release's time between tokens a new one may take."""
+
+    observe_s: Annotated[float, Field(ge=0, strict=True)] = 30.0
+    """How long a new release is watched after its last replica has started."""
+
+    deadline_s: Annotated[float, Field(gt=0, strict=True)] = 1800.0
+    """How long one replica may take to start."""
+
+    drain_s: Annotated[int, Field(ge=1, le=86_400, strict=True)] = 300
+    """How long a replica that is told to stop lets its live requests run."""
+
+
+class LimitsConfig(Section):
+    max_queued_requests: Annotated[int, Field(ge=0, le=1_000_000, strict=True)] | None = None
+    """For each replica, beyond those that its engine runs at once."""
+
+    max_body_mib: Annotated[float, Field(gt=0, le=4096, strict=True)] = 32.0
+
+    max_step_s: Annotated[float, Field(ge=1, strict=True)] = 600.0
+    """An engine that is busy with one step for longer is taken to hang."""
+
+
+class TracingConfig(Section):
+    """Each key takes the place of one of OpenTelemetry's variables."""
+
+    endpoint: Name | None = None
+    protocol: Literal["grpc", "http/protobuf"] | None = None
+    sample_ratio: Annotated[float, Field(ge=0, le=1, strict=True)] | None = None
+    service_name: Name | None = None
+
+    @field_validator("endpoint")
+    @classmethod
+    def _an_address(cls, endpoint: str | None) -> str | None:
+        if endpoint and not endpoint.lower().startswith(("http://", "https://")):
+            raise ValueError("use an address such as http://127.0.0.1:4317")
+        return endpoint
+
+    @field_validator("protocol", mode="before")
+    @classmethod
+    def _any_spelling(cls, value: Any) -> Any:
+        name = value.lower() if isinstance(value, str) else value
+        return "http/protobuf" if name == "http" else name
+
+
 class Config(Section):
     target: TargetConfig
     drafter: DrafterConfig | None = None
     autotune: AutotuneConfig = AutotuneConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    limits: LimitsConfig = LimitsConfig()
+    tracing: TracingConfig | None = None
 
     @property
     def accelerator(self) -> Accelerator:
-        return accelerators()[self.target.accelerator]
+        return accelerator_named(self.target.accelerator)
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -132,6 +231,12 @@ class Config(Section):
     def served_name(self) -> str:
         names = self.target.engine_args.get("served_model_name") or self.target.model
         return str(names[0] if isinstance(names, list) else names)
+
+    @property
+    def max_requests(self) -> int:
+        """The most that one replica takes, running and queued."""
+        running, queued = self.engine_spec().max_num_seqs, self.limits.max_queued_requests
+        return running + (3 * running + 16 if queued is None else queued)
 
     def engine_spec(self) -> EngineSpec:
         target, drafter = self.target, self.drafter
@@ -152,13 +257,14 @@ class Config(Section):
             target.tensor_parallel_size,
             target.engine_args,
             speculation,
+            target.pipeline_parallel_size,
         )
 
     @property
     def drafter_accelerator(self) -> Accelerator:
-        return accelerators()[
+        return accelerator_named(
             (self.drafter and self.drafter.accelerator) or self.target.accelerator
-        ]
+        )
 
     def drafter_spec(self) -> DrafterSpec | None:
         drafter = self.drafter
@@ -176,19 +282,23 @@ class Config(Section):
 
     def demands(self) -> list[Demand]:
         """The target's, and then that of separate drafters."""
-        demands = [
-            Demand("target", self.accelerator, self.engine_spec().devices, self.target.replicas)
-        ]
+        spec = self.engine_spec()
+        stages = spec.stages if spec.spans_nodes else 1
+        target = Demand("target", self.accelerator, spec.devices // stages, 1, stages)
+        demands = [scaled(target, self.target.replicas)]
         if self.drafter and self.drafter_spec():
-            share, replicas = self.drafter.num_gpus, self.drafter.replicas
-            demands.append(Demand("drafter", self.drafter_accelerator, share, replicas))
+            drafter = Demand("drafter", self.drafter_accelerator, self.drafter.num_gpus, 1)
+            demands.append(scaled(drafter, self.drafter.replicas))
         return demands
 
-    def cpu_share(self, rank: int, running: int = 1, is_drafter: bool = False) -> tuple[int, int]:
-        """Which of how many equal shares of a node's cores a replica on the CPU takes."""
+    def cpu_share(
+        self, rank: int, running: int = 1, is_drafter: bool = False, machines: int = 1
+    ) -> tuple[int, int]:
+        """Which of how many equal shares of a machine's cores a replica on the CPU takes."""
         counts = [demand.replicas * demand.accelerator.is_cpu for demand in self.demands()]
         counts[is_drafter] = max(counts[is_drafter], running)  # Serve may have been told more
-        return rank + is_drafter * counts[0], sum(counts)
+        counts = [math.ceil(count / machines) for count in counts]
+        return rank % counts[is_drafter] + is_drafter * counts[0], sum(counts)
 
     def fleet_settings(self) -> Settings:
         if not (drafter := self.drafter):

@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
-from ray.runtime_env import RuntimeEnv
-from ray.serve.schema import ServeDeploySchema
 
-from cluster.placement import Demand, actor_options
-from drafting.faults import Fault, PacelineError, suggest
+from cluster.capacity import Demand
+from cluster.placement import actor_options
+from drafting.faults import Fault, PacelineError, raise_errors, suggest
 from serve.args import fold_key, read_args
 from serve.config import Config
-from serve.schema_faults import dotted, unknown_keys, value_faults
+from serve.overrides import with_overrides, with_user_config
+from serve.schema_faults import dotted, mappings
 from serve.text_file import read_text
 
 IMPORT_PATH = "serve.app:build"
@@ -29,12 +28,33 @@ class App:
     route_prefix: str
     env_vars: dict[str, str]
     config: Config
-    replicas: dict[str, int]
-    """By deployment, what `num_replicas` sets instead of the args."""
+    """The args, with what `deployments` set in their place."""
+    document: dict[str, Any]
+
+    @classmethod
+    def of(cls, index: int, document: dict[str, Any], config: Config) -> "App":
+        runtime_env = document.get("runtime_env")
+        env_vars = runtime_env.get("env_vars") if isinstance(runtime_env, dict) else None
+        env_vars = env_vars if isinstance(env_vars, dict) else {}
+        return cls(
+            index,
+            str(document.get("name", "default")),
+            str(document.get("route_prefix") or "/"),
+            {str(name): str(value) for name, value in env_vars.items()},
+            with_overrides(config, [d for _, d in mappings(document.get("deployments"))]),
+            document,
+        )
 
     def demands(self) -> list[Demand]:
-        demands = self.config.demands()
-        return [replace(d, replicas=self.replicas.get(d.key.title(), d.replicas)) for d in demands]
+        return [replace(demand, app=self.name) for demand in self.config.demands()]
+
+
+def live_app(document: dict[str, Any] | None) -> App | None:
+    """An application that a cluster runs, if it is Paceline's."""
+    if not document or not _is_ours(document.get("import_path")):
+        return None
+    config = read_args(document.get("args") or {})[0]
+    return App.of(0, document, config) if config else None
 
 
 @dataclass(frozen=True)
@@ -53,7 +73,8 @@ class ConfigFile:
         return replace(fault, line=self.lines.get(path) if fault.key else None)
 
 
-def read_config_file(path: Path) -> ConfigFile:
+def read_config_file(path: Path, load_ray: bool = True) -> ConfigFile:
+    """Without `load_ray` it is quick, and only what is Paceline's is checked."""
     text = read_text(path, _MAX_MIB)
     lines: dict[str, int] = {}
     try:
@@ -69,38 +90,33 @@ def read_config_file(path: Path) -> ConfigFile:
         raise PacelineError(f"{path} is not a Serve config; `paceline init` writes one")
 
     file = ConfigFile(document, [], faults, lines)
-    faults += map(file.locate, _ray_faults(document))
+    if load_ray:
+        from serve.ray_faults import ray_faults
+
+        faults += map(file.locate, ray_faults(document))
     listed = document.get("applications")
-    ours = [(i, app) for i, app in _mappings(listed) if _is_ours(app.get("import_path"))]
+    ours = [(i, app) for i, app in mappings(listed) if _is_ours(app.get("import_path"))]
     for index, app in ours:
         config, found = read_args(app.get("args") or {})
         faults += (file.locate(fault, index) for fault in found)
         faults += map(file.locate, _deployment_faults(app, index, config))
-        runtime_env = app.get("runtime_env")
-        env_vars = runtime_env.get("env_vars") if isinstance(runtime_env, dict) else None
         if config:
-            name, prefix = str(app.get("name", "default")), str(app.get("route_prefix") or "/")
-            env_vars = env_vars if isinstance(env_vars, dict) else {}
-            env_vars = {str(name): str(value) for name, value in env_vars.items()}
-            counts = {
-                str(d.get("name")): d.get("num_replicas")
-                for _, d in _mappings(app.get("deployments"))
-            }
-            replicas = {name: count for name, count in counts.items() if type(count) is int}
-            file.apps.append(App(index, name, prefix, env_vars, config, replicas))
+            file.apps.append(App.of(index, app, config))
     if not ours:
         missing = Fault("applications", f"none has `import_path: {IMPORT_PATH}`; add it")
         faults.append(file.locate(missing))
     return file
 
 
+def read_sound_config(path: Path, load_ray: bool = True) -> ConfigFile:
+    """One that has no faults, as far as the file alone shows."""
+    file = read_config_file(path, load_ray)
+    raise_errors(file.faults)
+    return file
+
+
 def _is_ours(import_path: object) -> bool:
     return import_path in (IMPORT_PATH, IMPORT_PATH.replace(":", "."))
-
-
-def _mappings(items: Any) -> list[tuple[int, dict[str, Any]]]:
-    listed = items if isinstance(items, list) else []
-    return [(index, item) for index, item in enumerate(listed) if isinstance(item, dict)]
 
 
 def _index(node: yaml.Node | None, path: str, lines: dict[str, int]) -> Iterator[Fault]:
@@ -123,44 +139,17 @@ def _index(node: yaml.Node | None, path: str, lines: dict[str, int]) -> Iterator
             yield from _index(value, child, lines)
 
 
-def _ray_faults(document: dict[str, Any]) -> Iterator[Fault]:
-    yield from unknown_keys(ServeDeploySchema, document)
-    try:
-        ServeDeploySchema.model_validate(document)
-    except ValidationError as error:
-        yield from value_faults(error)
-    except (TypeError, AttributeError, KeyError) as error:  # Ray's validators assume the shapes
-        yield Fault("applications", f"Ray cannot read it ({error}); compare with `paceline init`")
-    for index, app in _mappings(document.get("applications")):
-        path = dotted("applications", index)
-        yield from _runtime_env_faults(app, path)
-        for number, deployment in _mappings(app.get("deployments")):
-            where = dotted(path, "deployments", number, "ray_actor_options")
-            yield from _runtime_env_faults(deployment.get("ray_actor_options"), where)
-
-
-def _runtime_env_faults(owner: Any, path: str) -> Iterator[Fault]:
-    runtime_env = owner.get("runtime_env") if isinstance(owner, dict) else None
-    if not isinstance(runtime_env, dict):
-        return
-    for key in runtime_env.keys() - RuntimeEnv.known_fields:
-        cure = suggest(key, sorted(RuntimeEnv.known_fields))
-        yield Fault(dotted(path, "runtime_env", key), f"unknown key; {cure}")
-    env_vars = runtime_env.get("env_vars")
-    for name, value in env_vars.items() if isinstance(env_vars, dict) else ():
-        if not isinstance(value, str):
-            where = dotted(path, "runtime_env", "env_vars", name)
-            yield Fault(where, f"is {value!r:.60}; Ray takes only text, so put it in quotes")
-
-
 def _deployment_faults(app: dict[str, Any], index: int, config: Config | None) -> Iterator[Fault]:
     names = ["Target"] if config and not config.drafter_spec() else ["Target", "Drafter"]
-    for number, deployment in _mappings(app.get("deployments")):
+    for number, deployment in mappings(app.get("deployments")):
         if (name := deployment.get("name")) not in (*names, None):
             where = dotted("applications", index, "deployments", number, "name")
             yield Fault(where, f"is {name!r}; {suggest(name, names)}")
         path = dotted("applications", index, "deployments", number)
-        if deployment.get("user_config") is not None:
+        if name == "Target" and config:
+            for fault in with_user_config(config, deployment.get("user_config"))[1]:
+                yield replace(fault, key=dotted(path, "user_config", fault.key))
+        elif name == "Drafter" and deployment.get("user_config") is not None:
             yield Fault(f"{path}.user_config", "Paceline reads its settings from args; remove it")
         given = deployment.get("ray_actor_options")
         if config and name in names and isinstance(given, dict):

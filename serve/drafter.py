@@ -8,6 +8,7 @@ import time
 import ray
 from ray import serve
 
+from cluster.autoscaling import LOAD
 from cluster.local import keep_replica_on_loopback
 from drafting.engine.drafter_process import DrafterProcess
 from drafting.engine.limits import installed_vllm, version_faults
@@ -15,6 +16,7 @@ from drafting.faults import raise_errors
 from drafting.status import DrafterStatus
 from serve.autotuner_client import AutotunerClient, AutotunerUnreachableError
 from serve.config import Config
+from serve.cpu_slots import claim_cpu_share
 from serve.target import start_failure
 
 _REPORT_SECONDS = 0.7
@@ -25,8 +27,8 @@ class Drafter:
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
         context, spec = serve.get_replica_context(), config.drafter_spec()
         assert spec
-        slot, slots = config.cpu_share(context.rank.local_rank, context.world_size, is_drafter=True)
         try:
+            slot, slots = claim_cpu_share(config, is_drafter=True) if spec.on_cpu else (0, 1)
             keep_replica_on_loopback()
             raise_errors(version_faults(installed_vllm()))
             host = ray.util.get_node_ip_address()
@@ -47,6 +49,9 @@ class Drafter:
                 with contextlib.suppress(AutotunerUnreachableError):
                     await autotuner.call("register", drafter.endpoint, status)
             await asyncio.sleep(_REPORT_SECONDS)
+
+    def record_autoscaling_stats(self) -> dict[str, float]:
+        return {LOAD: self._drafter.load.load}
 
     async def check_health(self) -> None:
         if self._drafter.process.poll() is not None:

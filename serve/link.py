@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from drafting.faults import PacelineError
-from drafting.fleet import Backup, Fleet, Pin, Replica, Reply, Report, Settings
+from drafting.fleet import Fleet
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
-from drafting.status import Status
+from drafting.reports import Backup, Pin, Replica, Reply, Report, Settings
+from drafting.status import Status, across_releases
 from drafting.step import Step
 from drafting.totals import Totals
 from serve.autotuner_client import CALL_SECONDS, AutotunerClient, AutotunerUnreachableError
@@ -31,7 +32,7 @@ class Link:
     def __init__(self, engine: "Engine", replica: Replica, settings: Settings) -> None:
         self._engine = engine
         self._replica = replica
-        self._settings = settings
+        self._settings = replace(settings, stamp=time.time())
         self._autotuner = AutotunerClient()
         self._drafters: tuple[Endpoint, ...] = ()
         self._in_sync = False
@@ -42,10 +43,14 @@ class Link:
         self._plan: Plan | None = None  # the next one for the engine
         self._exchange_now, self._report_now = asyncio.Event(), asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
+        self._exercising: asyncio.Task[None] | None = None
         self._asked_at: float | None = None
 
     async def start(self) -> None:
         """Put the engine on the fleet's plan before it takes a request."""
+        for pin in await self._autotuner.call_other_releases("current_pin"):
+            if pin.stamp > self._pin.stamp and (pin.k or 0) <= self._settings.max_k:
+                self._pin = pin
         self._plan = self._stand_in()[1].plan
         await self._report()
         await self._exchange()
@@ -53,6 +58,10 @@ class Link:
             asyncio.create_task(_repeat(self._exchange, self._exchange_now, _EXCHANGE_SECONDS)),
             asyncio.create_task(_repeat(self._report, self._report_now, _HEARTBEAT_SECONDS)),
         ]
+
+    def configure(self, settings: Settings) -> None:
+        self._settings = replace(settings, stamp=time.time())
+        self._report_now.set()
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -81,13 +90,14 @@ class Link:
     async def _report(self) -> None:
         steps, self._steps = self._steps, []
         backup = None if self._in_sync else self._backup
+        report = Report(self._replica, steps, self._totals, self._pin, backup, self._settings)
         try:
-            reply: Reply = await self._call(
-                "report", Report(self._replica, steps, self._totals, self._pin, backup)
-            )
+            reply: Reply = await self._call("report", report)
         except AutotunerUnreachableError:
             return
         self._in_sync, self._drafters = True, reply.drafters
+        if reply.exercise and self._tasks and (not self._exercising or self._exercising.done()):
+            self._exercising = asyncio.create_task(self._engine.exercise())
         if reply.pin != self._pin:
             self._exchange_now.set()
         self._plan, self._pin, self._backup = reply.plan, reply.pin, reply.backup or self._backup
@@ -107,24 +117,32 @@ class Link:
         return fleet, fleet.report(Report(self._replica, [], self._totals, self._pin, self._backup))
 
     async def status(self) -> Status:
+        own, others = await asyncio.gather(
+            self._dated_status(), self._autotuner.call_other_releases("dated_status")
+        )
+        dated = sorted([own, *others], key=lambda pair: -pair[0])
+        return across_releases([status for _, status in dated])
+
+    async def _dated_status(self) -> tuple[float, Status]:
         if self._in_sync:  # otherwise a restarted Autotuner may not have its state back yet
             with contextlib.suppress(AutotunerUnreachableError):
-                status: Status = await self._call("status")
-                return status
+                since, status = await self._call("dated_status")
+                return since, status
         status = self._stand_in()[0].status()
         status.autotuner = "unreachable"
         status.warnings.append(
             "The Autotuner does not answer. Replicas keep their last plan until Serve restarts it; "
             "this is one replica's view."
         )
-        return status
+        return 0.0, status
 
     async def pin(self, k: int | None) -> Status:
         outcome: Status | PacelineError = await self._call("pin", k)
         if isinstance(outcome, PacelineError):
             raise outcome
+        others = await self._autotuner.call_other_releases("pin", k)
         await self._report()  # from here on, this replica would restore the pin
-        return outcome
+        return await self.status() if others else across_releases([outcome])
 
 
 async def _repeat(action: Any, sooner: asyncio.Event, seconds: float) -> None:

@@ -24,6 +24,11 @@ def dotted(*parts: object) -> str:
     return ".".join(str(part) for part in parts if part != "")
 
 
+def mappings(items: Any) -> list[tuple[int, dict[str, Any]]]:
+    listed = items if isinstance(items, list) else []
+    return [(index, item) for index, item in enumerate(listed) if isinstance(item, dict)]
+
+
 def unknown_keys(model: type[BaseModel], data: Any, path: str = "") -> Iterator[Fault]:
     if isinstance(data, list):
         for index, item in enumerate(data):

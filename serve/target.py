@@ -2,6 +2,8 @@
 
 import os
 import socket
+from dataclasses import replace
+from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
@@ -11,15 +13,15 @@ from drafting.engine.cpu import cpu_environment, cpu_options, usable_cores
 from drafting.engine.limits import installed_vllm, version_faults
 from drafting.engine.options import paceline_options
 from drafting.engine.process import QUIET_ENVIRONMENT
-from drafting.faults import raise_errors
-from drafting.fleet import Replica
+from drafting.faults import START_FAILED, PacelineError, raise_errors
+from drafting.reports import Replica
 from serve.config import Config
+from serve.cpu_slots import claim_cpu_share
 from serve.disconnects import CancelAsDisconnect
 from serve.health import StallDetector
 from serve.link import Link
+from serve.overrides import with_user_config
 from serve.routes import add_routes
-
-START_FAILED = "Paceline's engine did not start: "
 
 
 def start_failure(error: Exception) -> RuntimeError:
@@ -39,27 +41,47 @@ class Target:
     async def _start(self, config: Config) -> None:
         keep_replica_on_loopback()
         raise_errors(version_faults(installed_vllm()))
-        context, spec = serve.get_replica_context(), config.engine_spec()
+        context = serve.get_replica_context()
+        # Serve calls `reconfigure` only later, and the K values decide which graphs are captured.
+        self._args, user_config = config, context._deployment_config.user_config
+        config = self._configured(user_config)
+        spec = config.engine_spec()
+        if spec.speculation:
+            lengths = tuple(sorted({*config.lengths, *self._args.lengths}))
+            spec = replace(spec, speculation=replace(spec.speculation, lengths=lengths))
         options = paceline_options(spec)
         os.environ.update(QUIET_ENVIRONMENT | os.environ)
         if spec.on_cpu:
             options = cpu_options(options, os.environ)
-            slot, slots = config.cpu_share(context.rank.local_rank, context.world_size)
+            slot, slots = claim_cpu_share(config)
             os.environ.update(
                 cpu_environment(options, os.environ, usable_cores(), spec.devices, slot, slots)
             )
 
         from drafting.engine.server import Engine  # vLLM reads the environment as it loads
 
-        self._engine = await Engine.start(options)
-        await self._engine.warm_up()
-        hardware = self._engine.device_name
-        replica = Replica(context.replica_tag, socket.gethostname(), hardware, self._engine.held)
+        self._engine = await Engine.start(options, staged=spec.spans_nodes)
+        # A benchmark may ask for made-up acceptance. What is rolled out never may.
+        await self._engine.warm_up(prove=not spec.is_synthetic or user_config is not None)
+        release, hardware = (context.code_version or "")[:12], self._engine.device_name
+        host = socket.gethostname()
+        replica = Replica(context.replica_tag, host, hardware, self._engine.held, release)
         self._stalls = StallDetector()
         self._link = Link(self._engine, replica, config.fleet_settings())
         await self._link.start()
         add_routes(self._engine.app, self._link, self._ailment)
         self._engine.wrap(CancelAsDisconnect)
+
+    def _configured(self, user_config: Any) -> Config:
+        config, faults = with_user_config(self._args, user_config)
+        raise_errors(replace(f, key=f"user_config.{f.key}".rstrip(".")) for f in faults)
+        return config
+
+    async def reconfigure(self, user_config: Any) -> None:
+        try:
+            self._link.configure(self._configured(user_config).fleet_settings())
+        except PacelineError as error:
+            raise ValueError(str(error)) from None
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._engine.app

@@ -45,6 +45,8 @@ def plain_options(spec: EngineSpec, k: int) -> dict[str, Any]:
         "max_num_seqs": spec.max_num_seqs,
         **{key: value for key, value in spec.engine_args.items() if value is not None},
     }
+    if spec.stages > 1:
+        options.setdefault("pipeline_parallel_size", spec.stages)
     if spec.speculation and k:
         drafter = spec.speculation
         options["speculative_config"] = {
@@ -62,7 +64,9 @@ def paceline_options(spec: EngineSpec) -> dict[str, Any]:
     options["scheduler_cls"] = "drafting.engine.core.create_scheduler"
     if spec.on_cpu:
         options.setdefault("worker_cls", _CPU_WORKER)
-    if spec.devices > 1:
+    if spec.spans_nodes:
+        options["distributed_executor_backend"] = "ray"
+    elif spec.devices > 1:
         # Inside a placement group vLLM would pick Ray, and ask again for the replica's own GPUs.
         options.setdefault("distributed_executor_backend", "mp")
     if drafter and drafter.separate:

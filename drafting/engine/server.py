@@ -20,6 +20,7 @@ from vllm.tool_parsers import ToolParserManager
 
 from drafting.engine.arguments import Arguments
 from drafting.engine.limits import why_k_is_held
+from drafting.engine.self_test import exercise, self_test
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
 from drafting.step import Step
@@ -33,10 +34,14 @@ class Engine:
         self._cleanup = cleanup
 
     @classmethod
-    async def start(cls, options: Mapping[str, Any]) -> "Engine":
+    async def start(cls, options: Mapping[str, Any], staged: bool = False) -> "Engine":
         """Do what `vllm serve` does, short of listening."""
         cli_env_setup()
         args = Arguments().parse(options)
+        if staged:  # given by name, vLLM would not believe that it can run a pipeline
+            from drafting.engine.stages import StagedExecutor
+
+            args.distributed_executor_backend = StagedExecutor
         if args.tool_parser_plugin:
             ToolParserManager.import_tool_parser(args.tool_parser_plugin)
         if args.reasoning_parser_plugin:
@@ -68,7 +73,7 @@ class Engine:
         ranks = await self.client.engine_core.call_utility_all_async("paceline_exchange", *wire)
         return [Step(*fields) for steps in ranks for fields in steps]
 
-    async def warm_up(self) -> None:
+    async def warm_up(self, prove: bool = False) -> None:
         """Run the paths that compile on first use, so that no user and no measurement pays."""
 
         async def generate(name: str, **sampling: Any) -> None:
@@ -82,7 +87,15 @@ class Engine:
         await asyncio.gather(
             generate("greedy", temperature=0, logprobs=logprobs), generate("sampled")
         )
+        if prove:
+            await self_test(self.client)
         await self.exchange(None)
+
+    async def exercise(self) -> None:
+        """Make a little traffic, unless there is some."""
+        if not self.client.output_processor.has_unfinished_requests():
+            with contextlib.suppress(Exception):
+                await exercise(self.client)
 
     async def close(self) -> None:
         await self._cleanup.aclose()

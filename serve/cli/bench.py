@@ -68,7 +68,7 @@ def _compare(path: Path, k: str | None, load: Load, json: Path | None) -> Result
     file = check_file(path)
     app, *others = file.apps
     config = app.config
-    if others or config.target.replicas > 1:
+    if others or config.demands()[0].replicas > 1:
         raise PacelineError(
             "plain vLLM is one engine, so a comparison needs one application with "
             "target.replicas: 1; to measure a fleet, start it and give its URL"

@@ -21,15 +21,24 @@ app = typer.Typer(
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A Ray Serve config.")]
 Url = Annotated[str, typer.Argument(metavar="URL", help="Such as http://127.0.0.1:8000.")]
+Offline = Annotated[bool, typer.Option("--offline", help="Read no model files.")]
+GpusPerNode = Annotated[int, typer.Option(min=1, max=256, help="The GPUs of one node.")]
+_ADDRESS = "A running Ray cluster: auto, or its head's HOST:6379."
 
 
 def run_command_line() -> None:
-    os.environ.update(QUIET_ENVIRONMENT | LOCAL_ENVIRONMENT)
     try:
         app(prog_name="paceline")
     except PacelineError as error:
         complain("error", str(error))
         sys.exit(1)
+
+
+@app.callback()
+def _set_environment(context: typer.Context) -> None:
+    joins_a_cluster = context.invoked_subcommand in ("plan", "rollout")
+    local = {"RAY_USAGE_STATS_ENABLED": "0"} if joins_a_cluster else LOCAL_ENVIRONMENT
+    os.environ.update(QUIET_ENVIRONMENT | local)
 
 
 @app.command()
@@ -67,7 +76,7 @@ def run(
 @app.command()
 def check(
     config: ConfigPath = Path("config.yaml"),
-    offline: Annotated[bool, typer.Option("--offline", help="Read no model files.")] = False,
+    offline: Offline = False,
 ) -> None:
     """Find every fault in a config, without a GPU, a cluster or the weights."""
     from serve.cli.check import check_file
@@ -144,3 +153,57 @@ def top(
     from serve.cli.top import top
 
     top(url, once)
+
+
+@app.command()
+def plan(
+    config: ConfigPath = Path("config.yaml"),
+    nodes: Annotated[
+        int | None, typer.Option(min=1, max=20_000, help="Otherwise as few as will do.")
+    ] = None,
+    gpus_per_node: GpusPerNode = 8,
+    address: Annotated[str | None, typer.Option(help=_ADDRESS)] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON, not a drawing.")] = False,
+) -> None:
+    """Draw which replica would take which GPUs, on a described cluster or a live one."""
+    from serve.cli.plan import plan
+
+    plan(config, nodes, gpus_per_node, address, json)
+
+
+@app.command()
+def rollout(
+    config: ConfigPath = Path("config.yaml"),
+    address: Annotated[str, typer.Option(help=_ADDRESS)] = "auto",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Stop before applying.")] = False,
+    allow_downtime: Annotated[
+        bool, typer.Option("--allow-downtime", help="Take a lone replica down if need be.")
+    ] = False,
+    offline: Offline = False,
+) -> None:
+    """Apply a config to a cluster, follow it, and roll it back if it is worse."""
+    from serve.cli.rollout import rollout
+
+    rollout(config, address, dry_run, allow_downtime, offline)
+
+
+@app.command()
+def render(
+    image: Annotated[str, typer.Option(help="An image built from infra/.")],
+    config: ConfigPath = Path("config.yaml"),
+    name: Annotated[str | None, typer.Option(help="Otherwise the application's.")] = None,
+    namespace: Annotated[str | None, typer.Option(help="Otherwise kubectl's.")] = None,
+    gpus_per_node: GpusPerNode = 8,
+    spare_nodes: Annotated[int, typer.Option(min=0, max=1000, help="Room to surge.")] = 0,
+    cache_claim: Annotated[
+        str | None, typer.Option(help="A volume claim for models, in place of each node's disk.")
+    ] = None,
+    in_place: Annotated[
+        bool, typer.Option("--in-place", help="Never build a second cluster for an upgrade.")
+    ] = False,
+) -> None:
+    """Print a KubeRay RayService for a config."""
+    from serve.cli.render import Choices, render
+
+    choices = Choices(image, name, namespace, gpus_per_node, spare_nodes, cache_claim, in_place)
+    print(render(config, choices), end="")

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from drafting.faults import START_FAILED
 from serve.autotuner import WARNING_PREFIX
-from serve.target import START_FAILED
 
 _STAGES = (
     ("Initializing a V1 LLM engine", "Starting vLLM"),

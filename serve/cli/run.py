@@ -7,18 +7,18 @@ import shlex
 import signal
 import socket
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 
 import ray
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve._private.api import serve_start
 from ray.serve._private.common import ReplicaState
-from ray.serve.config import gRPCOptions
 from ray.serve.schema import ApplicationStatus, ServeDeploySchema
 from rich.text import Text
 
+from cluster.controller import start_serve
 from cluster.local import local_ray
 from cluster.placement import require_room
 from drafting.faults import PacelineError
@@ -72,15 +72,9 @@ def run(path: Path, port: int | None, verbose: bool) -> None:
     signals.listen()
     with local_ray(show_logs=verbose) as folder:
         signals.listen()  # Ray has replaced the handler of SIGTERM
-        demands = [demand for app in file.apps for demand in app.demands()]
+        demands = [replace(d, replicas=d.least) for app in file.apps for d in app.demands()]
         require_room(demands, [node["Resources"] for node in ray.nodes()])
-        client = serve_start(
-            http_options=schema.http_options.model_dump(),
-            proxy_location=schema.proxy_location,
-            grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
-            global_tracing_config=schema.tracing_config,
-            controller_options=schema.controller_options,
-        )
+        client = start_serve(schema, demands)
         client.deploy_apps(schema, _blocking=False)
         logs = RayLogs(folder)
         _wait_until_ready(file, schema, logs, signals)

@@ -1,0 +1,28 @@
+"""Starts Serve's controller and proxies."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ray.serve._private.api import serve_start
+from ray.serve.config import gRPCOptions
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ServeDeploySchema
+
+from cluster.capacity import Demand
+from cluster.placement import PACKING
+
+
+def start_serve(schema: ServeDeploySchema, demands: Sequence[Demand]) -> Any:
+    """Its client. A Serve that runs already stays as it is."""
+    if client := _get_global_client(raise_if_no_controller_running=False):
+        return client
+    given = schema.controller_options and schema.controller_options.runtime_env
+    env_vars = {PACKING: "1"} if any(demand.gpus_each for demand in demands) else {}
+    env_vars |= (given or {}).get("env_vars", {})
+    return serve_start(
+        http_options=schema.http_options.model_dump(),
+        proxy_location=schema.proxy_location,
+        grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
+        global_tracing_config=schema.tracing_config,
+        controller_options={"runtime_env": {"env_vars": env_vars}} if env_vars else None,
+    )

@@ -1,0 +1,63 @@
+"""The record of a rollout under way. It lives in the cluster, so that any node can take it up."""
+
+from typing import Any, Literal
+
+import ray
+from pydantic import BaseModel, ValidationError
+from ray.experimental import internal_kv
+
+from drafting.evidence import Evidence
+from drafting.faults import PacelineError
+
+_KEY, _NAMESPACE = b"rollout", b"paceline"
+
+
+class Entry(BaseModel):
+    previous: dict[str, Any] | None
+    """The application's last good config. None if it is new."""
+    release: str
+    """The code version that was applied in its place."""
+    baseline: Evidence = Evidence()
+
+
+class Journal(BaseModel):
+    format: Literal["paceline-rollout"] = "paceline-rollout"
+    version: Literal[1] = 1
+    job: str
+    """The Ray job of the command that follows it."""
+    apps: dict[str, Entry] = {}
+
+
+def read_journal() -> Journal | None:
+    """That of an interrupted rollout. One that is still followed is an error."""
+    if not (stored := internal_kv._internal_kv_get(_KEY, namespace=_NAMESPACE)):
+        return None
+    try:
+        journal = Journal.model_validate_json(stored)
+    except ValidationError:
+        raise PacelineError("a later Paceline began a rollout here; finish it with that") from None
+    jobs = ray._private.state.jobs()
+    if journal.job != this_job() and any(
+        j["JobID"] == journal.job and not j["IsDead"] for j in jobs
+    ):
+        raise PacelineError(f"Ray job {journal.job} is rolling out already; wait for it, or end it")
+    return journal
+
+
+def write_journal(journal: Journal, replaces: Journal | None) -> None:
+    stored = journal.model_dump_json().encode()
+    existed = internal_kv._internal_kv_put(_KEY, stored, bool(replaces), namespace=_NAMESPACE)
+    if existed and not replaces:
+        raise PacelineError("another rollout has just begun; wait for it")
+
+
+def close_journal(journal: Journal, finished: set[str]) -> None:
+    """Entries of applications that another config was rolling out stay."""
+    if left := {name: entry for name, entry in journal.apps.items() if name not in finished}:
+        write_journal(Journal(job=journal.job, apps=left), journal)
+    else:
+        internal_kv._internal_kv_del(_KEY, namespace=_NAMESPACE)
+
+
+def this_job() -> str:
+    return str(ray.get_runtime_context().get_job_id())

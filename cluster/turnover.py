@@ -1,0 +1,98 @@
+"""How one release's replicas give way to the next one's, on the GPUs that there are."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cluster.capacity import Demand, Floor, NoRoomError, Seat, largest_first
+
+_BATCH_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Turnover:
+    demand: Demand
+    surge: int
+    """Replicas that start before any stops. With 0, they are replaced in turn."""
+    stopped: int
+    """In turn, how many are down at a time."""
+    running: int
+
+    @property
+    def takes_all_down(self) -> bool:
+        """Targets serve without their drafters, so only theirs is an outage."""
+        all_down = self.running > 0 and self.stopped >= self.demand.replicas
+        return all_down and self.demand.key == "target"
+
+    def describe(self) -> str:
+        name = self.demand.key.title()
+        if not self.running:
+            return f"{name}: {self.demand.replicas} to start."
+        if self.surge:
+            return f"{name}: a rollout surges by {self.surge}, so none is down."
+        down = "every replica goes down" if self.takes_all_down else f"{self.stopped} at a time"
+        return f"{name}: no room to surge, so a rollout replaces in turn ({down})."
+
+    def options(self) -> dict[str, float]:
+        """For the deployment. Serve rounds a surge up, and a batch down."""
+        replicas = max(1, self.demand.replicas)
+        if self.surge:
+            return {"max_surge_percent": max(1, 100 * self.surge // replicas)}
+        share = (max(1, self.stopped) + 0.5) / replicas
+        return {"max_surge_percent": 0, "rolling_update_percentage": min(1.0, round(share, 6))}
+
+
+def batch_of(replicas: int) -> int:
+    return math.ceil(_BATCH_SHARE * replicas)
+
+
+def peak_gpus(demands: Sequence[Demand]) -> float:
+    """With a surge of the full batch."""
+    return sum((d.replicas + batch_of(d.replicas)) * d.gpus_each for d in demands)
+
+
+def plan_turnover(
+    floor: Floor, demands: Sequence[Demand], running: Sequence[Sequence[Seat]]
+) -> list[Turnover]:
+    """`running` are the replicas to replace, as seated on `floor`. With a surge and no room, Serve
+    would wait for ever, so each deployment's whole rollout is played through first."""
+    turnovers, reserved = [], list[list[Seat]]()
+    for demand in largest_first(demands):
+        old = [s for s in running if (s[0].demand.app, s[0].demand.key) == (demand.app, demand.key)]
+        # Growth comes on top of the surge, and Serve stops what a smaller release has no use for.
+        batch, growth = batch_of(demand.replicas), demand.replicas - len(old)
+        choices = [(surge, 0) for surge in _halving(batch)] if old else []
+        choices += [(0, stopped) for stopped in range(batch, demand.replicas + 1)]
+        for surge, stopped in choices:
+            if _completes(floor, demand, old, surge, stopped):
+                break
+        else:
+            raise NoRoomError(
+                f"{demand.key}: its new replicas do not fit beside those that are running, even "
+                "one at a time. Add a node, or first roll out fewer replicas."
+            )
+        turnovers.append(Turnover(demand, surge, stopped, len(old)))
+        # Deployments roll at the same time, so the next cannot count on this one's spare GPUs.
+        reserved += floor.seat(demand, max(0, growth + surge))
+    for seats in reserved:
+        floor.vacate(seats)
+    return turnovers
+
+
+def _halving(number: int) -> list[int]:
+    return [number >> shift for shift in range(number.bit_length())]
+
+
+def _completes(
+    floor: Floor, demand: Demand, running: Sequence[Sequence[Seat]], surge: int, stopped: int
+) -> bool:
+    floor, old, started = floor.copy(), deque(running), 0
+    while started < demand.replicas:
+        while old and len(old) + started > demand.replicas - stopped:
+            floor.vacate(old.popleft())
+        wanted = min(demand.replicas + surge - len(old), demand.replicas) - started
+        if not (seated := len(floor.seat(demand, wanted))):
+            return False
+        started += seated
+    return True

@@ -1,0 +1,52 @@
+"""How a release has fared lately: what a rollout judges it by."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from statistics import median
+
+from drafting.plan import band_of
+from drafting.step import Step
+
+_ENTRIES = 20_000
+_LEAST_SAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Evidence:
+    drafted: int = 0
+    """Rounds with a draft."""
+    accepted: int = 0
+    """Those whose first draft was accepted. Unlike the mean length, this does not depend on K."""
+    ms_per_token: dict[int, float] = field(default_factory=dict)
+    """The median time between one request's tokens, by band of batch size."""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._entries: deque[tuple[float, Evidence]] = deque(maxlen=_ENTRIES)
+
+    def add(self, now: float, steps: Iterable[Step]) -> None:
+        drafted = accepted = 0
+        waited, tokens = defaultdict[int, float](float), defaultdict[int, int](int)
+        for step in steps:
+            size = len(step.accepted)
+            accepted += size - step.accepted.count(0)
+            drafted += size * (step.k > 0) if step.drafted is None else size - step.drafted.count(0)
+            if size and not step.prefill_tokens:
+                waited[band := band_of(size)] += step.seconds * size
+                tokens[band] += size + sum(step.accepted)
+        times = {band: 1000 * waited[band] / tokens[band] for band in waited}
+        self._entries.append((now, Evidence(drafted, accepted, times)))
+
+    def since(self, start: float) -> Evidence:
+        recent = [entry for at, entry in self._entries if at >= start]
+        samples = defaultdict[int, list[float]](list)
+        for entry in recent:
+            for band, ms in entry.ms_per_token.items():
+                samples[band].append(ms)
+        return Evidence(
+            sum(entry.drafted for entry in recent),
+            sum(entry.accepted for entry in recent),
+            {band: median(ms) for band, ms in samples.items() if len(ms) >= _LEAST_SAMPLES},
+        )

@@ -1,0 +1,69 @@
+"""What replicas and their Autotuner tell each other."""
+
+from dataclasses import dataclass, field
+
+from drafting.memory import Memory
+from drafting.plan import Plan
+from drafting.remote.protocol import Endpoint
+from drafting.step import Step
+from drafting.totals import Totals
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: str | None = None
+    placement: str | None = None
+    max_k: int = 0
+    lengths: tuple[int, ...] = (0,)
+    tuning: bool = False
+    max_time_per_token_ms: float | None = None
+    state_path: str | None = None
+    identity: dict[str, str] = field(default_factory=dict)
+    stamp: float = field(default=0.0, compare=False)
+    """When a replica was given them. The latest win."""
+
+
+@dataclass(frozen=True)
+class Pin:
+    k: int | None = None
+    stamp: float = 0.0
+    """The later stamp wins, so replicas can hand the pin back to a restarted Autotuner."""
+
+
+@dataclass(frozen=True)
+class Backup:
+    """The Autotuner's state, which replicas keep for it."""
+
+    author: str
+    memories: dict[str, Memory]
+    totals: dict[str, Totals]
+    retired: Totals
+
+
+@dataclass(frozen=True)
+class Replica:
+    id: str
+    node: str
+    hardware: str
+    held: str | None = None
+    release: str = ""
+
+
+@dataclass(frozen=True)
+class Report:
+    replica: Replica
+    steps: list[Step]
+    totals: Totals
+    pin: Pin = Pin()
+    backup: Backup | None = None
+    settings: Settings | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    plan: Plan
+    pin: Pin
+    backup: Backup | None
+    drafters: tuple[Endpoint, ...]
+    exercise: bool = False
+    """A rollout needs evidence, and there is no traffic to give it."""

@@ -1,0 +1,34 @@
+"""What `plan` and `rollout` both need to know about a connected cluster."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cluster.inspection import look_at_nodes, managed_by_rayservice, node_faults, packing_faults
+from cluster.live import Survey, deployed_configs, serve_details, survey
+from drafting.faults import Fault
+from serve.config_file import App, ConfigFile, live_app
+
+
+@dataclass(frozen=True)
+class LiveCluster:
+    details: dict[str, Any]
+    apps: dict[str, App]
+    """Those of Paceline's that the config would replace."""
+    survey: Survey
+    faults: list[Fault]
+    managed: bool
+    """By a RayService."""
+
+
+def look_over(file: ConfigFile) -> LiveCluster:
+    sightings, details = look_at_nodes(), serve_details()
+    configs = deployed_configs(details)
+    apps = {a.name: live for a in file.apps if (live := live_app(configs.get(a.name)))}
+    demands = [demand for app in file.apps for demand in app.demands()]
+    return LiveCluster(
+        details,
+        apps,
+        survey(details, [demand for app in apps.values() for demand in app.demands()]),
+        [*node_faults(sightings, demands), *packing_faults(demands)],
+        managed_by_rayservice(sightings),
+    )

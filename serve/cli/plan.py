@@ -1,0 +1,89 @@
+"""`paceline plan`."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from cluster.capacity import Demand, Floor, Node, Seat, largest_first, lay_out, nodes_needed
+from cluster.turnover import Turnover, batch_of, peak_gpus, plan_turnover
+from drafting.faults import PacelineError
+from serve.cli.drawing import draw
+from serve.cli.output import print_faults, say
+from serve.config_file import read_sound_config
+
+
+def plan(path: Path, count: int | None, gpus: int, address: str | None, as_json: bool) -> None:
+    if address and count:
+        raise PacelineError("--nodes describes a cluster and --address names one; give only one")
+    file = read_sound_config(path, load_ray=bool(address))
+    demands = [demand for app in file.apps for demand in app.demands()]
+    if address:
+        from cluster.connection import connected
+        from serve.cli.live_cluster import look_over
+
+        with connected(address):
+            found = look_over(file)
+        print_faults(found.faults)
+        nodes = found.survey.nodes
+    else:
+        nodes = described(demands, count, gpus)
+    seats = lay_out(demands, nodes)
+    turnovers = _next_rollout(demands, nodes)
+    if as_json:
+        print(json.dumps(_as_json(nodes, seats, turnovers), indent=1))
+    else:
+        say("\n".join([*draw(nodes, seats), "", *_summary(nodes, turnovers)]))
+
+
+def described(demands: Sequence[Demand], count: int | None, gpus: int) -> list[Node]:
+    """Nodes of the target's GPUs. Without a `count`, as few as will do."""
+    kinds = list(dict.fromkeys(d.accelerator.ray_type for d in largest_first(demands)))
+    on_gpus = [kind for kind in kinds if kind]
+    if count and len(on_gpus) > 1:
+        raise PacelineError("--nodes describes one kind of GPU, and this config has two; omit it")
+    counts = {kind: count or nodes_needed(demands, kind, gpus) for kind in on_gpus}
+    types: list[str | None] = [kind for kind, n in counts.items() for _ in range(n)]
+    types = types or [None] * (count or 1)
+    return [Node(f"node {index}", kind, gpus if kind else 0) for index, kind in enumerate(types)]
+
+
+def _next_rollout(demands: Sequence[Demand], nodes: Sequence[Node]) -> list[Turnover]:
+    floor = Floor(nodes)
+    running = [seats for d in largest_first(demands) for seats in floor.seat(d, d.replicas)]
+    return plan_turnover(floor, demands, running)
+
+
+def _summary(nodes: Sequence[Node], turnovers: Sequence[Turnover]) -> Iterator[str]:
+    demands = [turnover.demand for turnover in turnovers]
+    if steady := sum(demand.replicas * demand.gpus_each for demand in demands):
+        kinds = {demand.accelerator.ray_type for demand in demands}
+        free = sum(node.gpus - node.taken for node in nodes if node.ray_type in kinds)
+        yield f"Steady: {steady:g} of {free:g} GPUs."
+        yield f"Peak during a rollout that surges in full: {peak_gpus(demands):g} GPUs."
+    else:
+        peak = sum(demand.replicas + batch_of(demand.replicas) for demand in demands)
+        yield f"Peak during a rollout: {peak} replicas on the CPU."
+    for turnover in turnovers:
+        yield f"{turnover.demand.app} {turnover.describe()}"
+
+
+def _as_json(nodes: Sequence[Node], seats: Sequence[Seat], turnovers: Sequence[Turnover]) -> Any:
+    demands = [turnover.demand for turnover in turnovers]
+    return {
+        "gpus": math.fsum(demand.replicas * demand.gpus_each for demand in demands),
+        "peak_gpus": peak_gpus(demands),
+        "surges": all(turnover.surge for turnover in turnovers),
+        "seats": [
+            {
+                "app": seat.demand.app,
+                "deployment": seat.demand.key.title(),
+                "replica": seat.replica,
+                "stage": seat.stage,
+                "node": nodes[seat.node].name,
+                "gpus": seat.gpus,
+            }
+            for seat in seats
+        ],
+    }

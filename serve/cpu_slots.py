@@ -1,0 +1,30 @@
+"""Which share of its machine's cores a replica on the CPU takes."""
+
+import hashlib
+import itertools
+import socket
+
+import ray
+from ray import serve
+
+from serve.config import Config
+
+_held: list[socket.socket] = []
+
+
+def claim_cpu_share(config: Config, is_drafter: bool = False) -> tuple[int, int]:
+    """Serve's ranks would not do: they count by Ray node, and shift during a rollout. A release's
+    replicas hold names of Linux's abstract sockets instead, which are freed when they die."""
+    context = serve.get_replica_context()
+    family = f"{ray.get_runtime_context().gcs_address} {context.app_name} {context.code_version}"
+    name = f"\0paceline-{hashlib.sha256(family.encode()).hexdigest()[:16]}-{context.deployment}"
+    _held.append(claim := socket.socket(socket.AF_UNIX))
+    for rank in itertools.count():
+        try:
+            claim.bind(f"{name}-{rank}")
+            break
+        except OSError:
+            if rank > 4096:
+                raise
+    hosts = {n["NodeManagerHostname"] for n in ray.nodes() if n["Resources"].get("CPU")}
+    return config.cpu_share(rank, context.world_size, is_drafter, len(hosts))

@@ -1,0 +1,79 @@
+"""An application as it is rolled out or rendered: only what needs a restart is in args."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cluster.autoscaling import scale_options
+from serve.args import read_args
+from serve.config import Config
+from serve.config_file import App
+
+_MOVABLE: Any = {"autotune": True, "rollout": True, "target": {"replicas"}, "drafter": {"replicas"}}
+
+
+def _engine_args(config: Config) -> dict[str, Any]:
+    args = config.model_dump(mode="json", exclude_defaults=True, exclude=_MOVABLE)
+    return {key: value for key, value in args.items() if value or key == "tracing"}
+
+
+def _args(new: Config, live: App | None) -> Any:
+    args = _engine_args(new)
+    if not live or _engine_args(live.config) != args:
+        return args
+    if not new.accelerator.is_cpu and set(new.lengths) - set(_captured(live)):
+        return args | {"autotune": {"lengths": list(new.lengths)}}  # graphs are captured at start
+    return live.document.get("args")
+
+
+def _captured(live: App) -> tuple[int, ...]:
+    """The K values for which running engines have graphs."""
+    started = read_args(live.document.get("args"))[0] or live.config
+    return (*started.lengths, *live.config.lengths)
+
+
+def as_deployed(app: App, live: App | None = None) -> dict[str, Any]:
+    """If `live` runs the same engines, its args are kept to the letter, and none restarts."""
+    document, config = copy.deepcopy(app.document), app.config
+    given = {deployment["name"]: deployment for deployment in document.get("deployments") or []}
+    deployments = []
+    for demand in config.demands():
+        deployment = given.get(name := demand.key.title(), {"name": name})
+        if not deployment.keys() & {"num_replicas", "autoscaling_config"}:
+            deployment |= scale_options(demand, config.engine_spec().max_num_seqs)
+            if "num_replicas" in deployment and live and _scales_in_args(live):
+                deployment["autoscaling_config"] = None
+        deployments.append(deployment)
+    deployments[0] |= {
+        "user_config": {"autotune": config.autotune.model_dump(exclude_none=True)},
+        "graceful_shutdown_timeout_s": config.rollout.drain_s,
+    }
+    return document | {"name": app.name, "args": _args(config, live), "deployments": deployments}
+
+
+def _scales_in_args(live: App) -> bool:
+    started = read_args(live.document.get("args"))[0]
+    return bool(started and any(demand.min_replicas for demand in started.demands()))
+
+
+def changes(old: App | None, new: App) -> Iterator[str]:
+    """One line for each setting that differs. Variables' values may be secrets, so are left out."""
+    before, after = _settings(old) if old else {}, _settings(new)
+    for key in sorted(before.keys() | after.keys()):
+        was, now = before.get(key, "unset"), after.get(key, "unset")
+        if was != now:
+            yield f"{key} changes" if key.startswith("runtime_env.") else f"{key}: {was} -> {now}"
+
+
+def _settings(app: App) -> dict[str, Any]:
+    outer = {k: v for k, v in app.document.items() if k not in ("name", "args", "deployments")}
+    settings = app.config.model_dump(exclude_none=True) | outer
+    return dict(_flat(settings | {"route_prefix": app.route_prefix}, ""))
+
+
+def _flat(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping) and not path.endswith(".replicas"):
+        for key, item in value.items():
+            yield from _flat(item, f"{path}.{key}" if path else str(key))
+    else:
+        yield path, value

@@ -1,0 +1,18 @@
+"""Paceline's application without its engines, which cannot start on logical GPUs."""
+
+from unittest.mock import patch
+
+from serve import app
+
+
+class Sitter:
+    def __init__(self, *_):
+        pass
+
+
+def build(args):
+    with (
+        patch.multiple(app, Target=Sitter, Drafter=Sitter),
+        patch.dict("os.environ", {app.CHECKED: "1"}),
+    ):
+        return app.build(args)

@@ -1,0 +1,136 @@
+"""Real Ray on logical GPUs labelled MI355X, against what `paceline plan` says."""
+
+import json
+import os
+from collections import defaultdict
+
+import pytest
+import ray
+from ray import serve
+from ray.serve.schema import ServeDeploySchema
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from cluster.controller import start_serve
+from cluster.kuberay import MANAGED_LABEL
+from serve.args import read_args
+from serve.bench.arms import free_port
+from tests.clusters import ray_cluster, replicas
+from tests.servers import eventually, paceline, write_config
+
+MI355X = {"num_gpus": 8, "num_cpus": 2, "resources": {"accelerator_type:AMD-Instinct-MI355X-OAM": 1}}
+SEPARATE = {"method": "draft_model", "model": "d", "placement": "separate"}
+
+
+def target(**keys):
+    return {"target": {"model": "m", "accelerator": "MI355X", **keys}}
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with ray_cluster() as nodes:
+        for _ in range(3):
+            nodes.add(**MI355X)
+        yield nodes
+
+
+@pytest.fixture
+def deploy(nodes):
+    def deploy(args):
+        app = {"name": "chat", "import_path": "tests.e2e.sitters:build", "args": args}
+        http = {"host": "127.0.0.1", "port": free_port()}
+        schema = ServeDeploySchema(applications=[app], http_options=http, proxy_location="Disabled")
+        start_serve(schema, read_args(args)[0].demands()).deploy_apps(schema, _blocking=False)
+        eventually(lambda: serve.status().applications["chat"].status == "RUNNING", 120)
+
+    yield deploy
+    serve.delete("chat")
+    eventually(lambda: ray.available_resources().get("GPU") == 24)
+
+
+def planned(folder, args, *cluster):
+    done = paceline("plan", write_config(folder, args), "--json", *cluster)
+    assert done.returncode == 0, done.stderr
+    return [(s["node"], s["deployment"], s["gpus"]) for s in json.loads(done.stdout)["seats"]]
+
+
+def layout(seats):
+    """Like nodes are interchangeable, as are a node's GPUs."""
+    by_node = defaultdict(list)
+    for node, deployment, gpus in seats:
+        by_node[node].append((deployment, gpus))
+    return sorted(
+        (sorted((name, len(gpus)) for name, gpus in held), len({g for _, i in held for g in i}))
+        for held in by_node.values()
+    )
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        target(tensor_parallel_size=2, replicas=5),
+        target(tensor_parallel_size=4, replicas=3)
+        | {"drafter": SEPARATE | {"replicas": 3, "num_gpus": 0.5}},
+        target(tensor_parallel_size=8, replicas=2),
+    ],
+    ids=["tp2", "tp4-drafters", "tp8"],
+)
+def test_replicas_land_as_planned(tmp_path, deploy, args):
+    def visible(_replica):
+        masks = map(os.environ.get, ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"))
+        return next(filter(None, masks)).split(",")
+
+    deploy(args)
+    landed = []
+    for name in ("Target", "Drafter"):
+        for replica in replicas(deployment=name):
+            actor = ray.get_actor(replica["actor_name"])
+            landed.append((replica["node_id"], name, ray.get(actor.__ray_call__.remote(visible))))
+    assert layout(landed) == layout(planned(tmp_path, args, "--nodes", 3))
+
+
+def test_a_replica_of_sixteen_gpus_keeps_each_stage_on_one_node(tmp_path, nodes, deploy):
+    from drafting.engine.stages import worker_bundles
+
+    args = target(tensor_parallel_size=8, pipeline_parallel_size=2)
+    seats = planned(tmp_path, args, "--address", nodes.address)
+    deploy(args)
+    (replica,) = replicas()
+    group = ray.util.get_placement_group(replica["actor_name"])
+    ranks = worker_bundles(group)
+    stages = [{node for _, node, _ in stage} for stage in (ranks[:8], ranks[8:])]
+    assert (len(ranks), [len(nodes) for nodes in stages]) == (16, [1, 1])
+    landed = [(min(nodes), "Target", range(8)) for nodes in stages]
+    assert layout(landed) == layout(seats) == [([("Target", 8)], 8)] * 2
+
+    # What vLLM's executor asks for each worker fits the bundle.
+    worker = ray.remote(num_cpus=0, num_gpus=1)(lambda: ray.get_runtime_context().get_node_id())
+    bundle, node, _ = ranks[-1]
+    strategy = PlacementGroupSchedulingStrategy(group, bundle)
+    assert ray.get(worker.options(scheduling_strategy=strategy).remote(), timeout=60) == node
+
+    # To this config the sitters are someone else's, and leave one node.
+    refused = paceline("plan", tmp_path / "config.yaml", "--address", nodes.address)
+    assert refused.returncode == 1
+    assert "Add 1 node of 8 GPUs" in refused.stderr
+
+
+def test_plan_names_what_is_wrong_with_a_node_and_rollout_leaves_a_rayservice(tmp_path, nodes):
+    for package, version in (("paceline", "0.0.1"), ("vllm", "0.31.0")):
+        (folder := tmp_path / f"{package}-{version}.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
+    env = {"PYTHONPATH": str(tmp_path), "HIP_VISIBLE_DEVICES": "0,1", "CUDA_VISIBLE_DEVICES": "2,3"}
+    odd = nodes.add(env, num_gpus=2, labels={MANAGED_LABEL: "chat"})
+    config = write_config(tmp_path, target())
+
+    done = paceline("plan", config, "--address", nodes.address)
+    assert done.returncode == 0, done.stderr
+    warnings = [line for line in done.stderr.splitlines() if line.startswith("warning")]
+    findings = ("no accelerator type", "Paceline is 0.0.1", "vLLM is 0.31.0", "CUDA_VISIBLE")
+    for finding, line in zip(findings, warnings, strict=True):
+        assert finding in line
+        assert odd.node_id[:6] in line
+
+    done = paceline("rollout", config, "--offline", "--address", nodes.address)
+    assert done.returncode == 1
+    assert "RayService" in done.stderr
+    assert "kubectl apply" in done.stderr

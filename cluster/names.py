@@ -13,6 +13,10 @@ def autotuner_name(app: str, release: str) -> str:
     return get_deployment_actor_name(DeploymentID(name="Target", app_name=app), AUTOTUNER, release)
 
 
+def replica_prefix(app: str) -> str:
+    return f"SERVE_REPLICA::{app}#Target#"
+
+
 def serve_actors(prefix: str) -> list[str]:
     actors = ray.util.list_named_actors(all_namespaces=True)
     names = (actor["name"] for actor in actors if actor["namespace"] == SERVE_NAMESPACE)

@@ -5,15 +5,16 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from drafting.activity import Activity
 from drafting.evidence import Evidence, Ledger
 from drafting.faults import PacelineError
+from drafting.insight import Decision
 from drafting.memory import Memory
 from drafting.plan import PROBE_STEPS, Plan
 from drafting.remote.protocol import Endpoint
-from drafting.reports import Backup, Pin, Replica, Reply, Report, Settings
+from drafting.reports import Backup, Outlook, Pin, Replica, Reply, Report, Settings
 from drafting.state_file import StateFile
 from drafting.status import DrafterStatus, ReplicaStatus, Status
 from drafting.step import Step
@@ -40,6 +41,8 @@ class _Pool:
     pending: list[Step] = field(default_factory=list)
     planned_at: float = float("-inf")
     warm: bool = False
+    outlook: Outlook = field(default_factory=Outlook)
+    told: list[Decision] = field(default_factory=list)
 
 
 @dataclass
@@ -51,7 +54,14 @@ class _Member:
 
 
 class Fleet:
-    def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        clock: Callable[[], float] = time.monotonic,
+        on_decision: Callable[[str, Decision], None] | None = None,
+    ) -> None:
+        self._on_decision = on_decision
+        self._failed_at = 0.0
         self._settings = settings
         self._clock = clock
         self._id = uuid.uuid4().hex
@@ -94,6 +104,7 @@ class Fleet:
             self._restore(report.backup)
         if report.pin.stamp > self._pin.stamp:
             self._pin = report.pin
+        self._failed_at = max(self._failed_at, report.failed_at)
         member = self._members.setdefault(replica.id, _Member(replica))
         self._totals[replica.id], self._heard_at[replica.id] = report.totals, now
         if report.steps:
@@ -114,7 +125,10 @@ class Fleet:
         backup = self._backup if self._backup is not member.backup else None
         member.backup = self._backup
         drafters = tuple(endpoint for endpoint, _ in self._live_drafters())
-        return Reply(self._plan(replica), self._pin, backup, drafters, now < self._exercise_until)
+        known = self._pools.get(replica.hardware)
+        outlook = replace(known.outlook if known else Outlook(), failed_at=self._failed_at)
+        exercise = now < self._exercise_until
+        return Reply(self._plan(replica), self._pin, backup, drafters, exercise, outlook)
 
     def evidence(self, seconds: float) -> Evidence:
         """That of the last `seconds`. If there is no traffic, asking makes replicas make some."""
@@ -181,6 +195,16 @@ class Fleet:
                 self._file.save(memories)
             self._unsaved = False
             self._log_warnings()
+            self._review()
+
+    def _review(self) -> None:
+        for hardware, pool in self._pools.items():
+            insight = pool.tuner.explain()
+            pool.outlook = Outlook(insight.gain, insight.collapsed)
+            for decision in insight.decisions:
+                if self._on_decision and decision not in pool.told:
+                    self._on_decision(hardware, decision)
+            pool.told = insight.decisions
 
     def pin(self, k: int | None) -> None:
         largest = self._settings.max_k

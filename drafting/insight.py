@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+_COLLAPSED = "Acceptance has collapsed"
 _USELESS_ACCEPTANCE = 0.1
 _COLLAPSE_FRACTION = 0.4
 _PEAK_MEMORY_STEPS = 1_000_000
@@ -37,6 +38,16 @@ class Insight:
     decisions: list[Decision]
     warnings: list[str]
 
+    @property
+    def gain(self) -> float | None:
+        """The predicted speed at the chosen K over that at 0, if both are on offer."""
+        speeds = {prediction.k: prediction.tokens_per_second for prediction in self.predictions}
+        return speeds[self.k] / speeds[0] if speeds.get(0) and self.k in speeds else None
+
+    @property
+    def collapsed(self) -> bool:
+        return any(warning.startswith(_COLLAPSED) for warning in self.warnings)
+
 
 class Watch:
     """Notices a drafter that has stopped working, or that never pays."""
@@ -59,7 +70,7 @@ class Watch:
         found = []
         if self._collapsed:
             found.append(
-                "Acceptance has collapsed: the target rejects most first drafts. Unless the "
+                f"{_COLLAPSED}: the target rejects most first drafts. Unless the "
                 "workload changed, suspect a wrong drafter checkpoint or attention kernel."
             )
         if self._unpaid_steps >= _STEPS_BEFORE_ADVICE:

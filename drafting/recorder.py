@@ -27,6 +27,7 @@ class Recorder:
         self._in_flight: deque[int] = deque()  # the K that each of them drafts
         self._drafted_k = k
         self._after_prefill = False
+        self._waited, self._stalls = 0.0, 0
         self._busy_since: float | None = None
 
     def follow(self, plan: Plan) -> None:
@@ -44,19 +45,24 @@ class Recorder:
         drafted: Sequence[int],
         prefill_tokens: int,
         context_tokens: int,
-    ) -> None:
+    ) -> Step:
         now = self._clock()
         seconds = 0.0 if self._busy_since is None else now - self._busy_since
         next_k = self._in_flight.popleft()
         # A request that sat out the previous step brings drafts made at an earlier K.
         k = max(self._drafted_k, max(drafted, default=0))
         mixed = k != next_k or k != self._drafted_k or self._after_prefill
-        self._steps.append(
-            Step(k, seconds, bytes(accepted), bytes(drafted), prefill_tokens, context_tokens, mixed)
-        )
+        counts = bytes(accepted), bytes(drafted), prefill_tokens, context_tokens
+        self._steps.append(step := Step(k, seconds, *counts, mixed, self._waited, self._stalls))
+        self._waited, self._stalls = 0.0, 0
         self._drafted_k = next_k
         self._after_prefill = bool(prefill_tokens and self._in_flight)
         self._busy_since = now
+        return step
+
+    def waited_for_drafters(self, seconds: float, stalls: int) -> None:
+        self._waited += seconds
+        self._stalls += stalls
 
     def drafted_nothing(self) -> None:
         """No drafter was asked after the last step, so the next says nothing about its K."""

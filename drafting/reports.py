@@ -57,6 +57,17 @@ class Report:
     pin: Pin = Pin()
     backup: Backup | None = None
     settings: Settings | None = None
+    failed_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What the Autotuner knows and a replica's metrics show."""
+
+    gain: float | None = None
+    collapsed: bool = False
+    failed_at: float = 0.0
+    """When an engine last failed, by the calendar."""
 
 
 @dataclass(frozen=True)
@@ -67,3 +78,4 @@ class Reply:
     drafters: tuple[Endpoint, ...]
     exercise: bool = False
     """A rollout needs evidence, and there is no traffic to give it."""
+    outlook: Outlook = Outlook()

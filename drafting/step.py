@@ -30,6 +30,12 @@ class Step:
     mixed: bool = False
     """The time covers drafting for another K, or drafting over a prompt."""
 
+    waited: float = 0.0
+    """The part of `seconds` spent waiting for separate drafters."""
+
+    stalls: int = 0
+    """Separate drafters that were given up on."""
+
     @property
     def timed(self) -> bool:
         """Whether `seconds` is the cost of one round at `k` and of nothing else."""

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from ray import serve
-from ray.serve.config import DeploymentActorConfig
+from ray.serve.config import BackpressureConfig, DeploymentActorConfig
 from ray.serve.exceptions import RayServeException
 
 from cluster.autoscaling import scale_options
@@ -16,8 +16,11 @@ from drafting.faults import PacelineError, raise_errors
 from serve.args import read_args
 from serve.autotuner import Autotuner
 from serve.drafter import Drafter
+from serve.errors import RETRY_AFTER_SECONDS
 from serve.preflight import CHECKED, drafting_faults, engine_faults
 from serve.target import Target
+
+_HEADROOM = 256
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -38,7 +41,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     autotuner = DeploymentActorConfig(
         name=AUTOTUNER,
         actor_class=Autotuner,
-        init_args=(config.fleet_settings(),),
+        init_args=(config.fleet_settings(), config.tracing),
         actor_options={"num_cpus": 0},
     )
     target = serve.deployment(
@@ -46,10 +49,15 @@ def build(args: dict[str, Any]) -> serve.Application:
         name="Target",
         **scale_options(for_target, max_num_seqs),
         **placement_options(for_target),
-        max_ongoing_requests=4 * config.engine_spec().max_num_seqs + 16,
+        # Serve lets more through than a replica takes, so that the refusal is in OpenAI's shape.
+        max_ongoing_requests=2 * config.max_requests + _HEADROOM,
+        max_queued_requests=config.max_requests + _HEADROOM,
+        backpressure_config=BackpressureConfig(
+            status_code=429, retry_after_s=RETRY_AFTER_SECONDS[429]
+        ),
         graceful_shutdown_timeout_s=config.rollout.drain_s,
         graceful_shutdown_wait_loop_s=0.5,
-        health_check_period_s=5,
+        health_check_period_s=2,
         max_constructor_retry_count=3,
         deployment_actors=[autotuner],
     )

@@ -2,26 +2,35 @@
 
 import logging
 import time
+from functools import partial
 
 import ray
 
+from cluster.names import AUTOTUNER
 from drafting.evidence import Evidence
 from drafting.faults import PacelineError
 from drafting.fleet import Fleet
 from drafting.remote.protocol import Endpoint
 from drafting.reports import Pin, Reply, Report, Settings
 from drafting.status import DrafterStatus, Status
+from serve.config import TracingConfig
+from serve.telemetry.decisions import trace_decision
+from serve.telemetry.provider import start_tracing
 
 WARNING_PREFIX = "Paceline warning: "
 
 
 @ray.remote
 class Autotuner:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, tracing: TracingConfig | None = None) -> None:
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter(WARNING_PREFIX + "%(message)s"))
         logging.getLogger("drafting").addHandler(handler)
-        self._fleet = Fleet(settings)
+        on_decision = None
+        if provider := start_tracing(tracing, AUTOTUNER, sample_all=True):
+            tracer = provider.get_tracer("paceline")
+            on_decision = partial(trace_decision, tracer, settings.method or "none")
+        self._fleet = Fleet(settings, on_decision=on_decision)
         self._since = time.time()
 
     def report(self, report: Report) -> Reply:

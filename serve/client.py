@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from drafting.faults import PacelineError
 from drafting.status import Status
+from serve.keys import ADMIN_KEY, API_KEY, Keys
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _TIMEOUT = httpx.Timeout(900, connect=10)
@@ -27,7 +28,7 @@ def base_url(url: str) -> str:
 
 
 def client_options(url: str) -> dict[str, Any]:
-    key = os.environ.get("VLLM_API_KEY")
+    key = Keys.read(os.environ).to_send()
     return {
         "base_url": base_url(url),
         "headers": {"Authorization": f"Bearer {key}"} if key else {},
@@ -50,15 +51,18 @@ def unreachable(url: object, error: httpx.HTTPError) -> PacelineError:
 
 def require_success(response: httpx.Response) -> None:
     if not response.is_success:
-        cure = "; set VLLM_API_KEY" if response.status_code == 401 else ""
+        needed = ADMIN_KEY if response.request.method == "PUT" else API_KEY
+        cure = f"; set {needed}" if response.status_code in (401, 403) else ""
         raise PacelineError(
             f"{response.url} answered {response.status_code}: {response.text[:300]}{cure}"
         )
 
 
 async def call(client: httpx.AsyncClient, method: str, path: str, body: Any = None) -> Any:
+    key = Keys.read(os.environ).to_send(pinning=method == "PUT")
+    headers = {"Authorization": f"Bearer {key}"} if key else None
     try:
-        response = await client.request(method, path, json=body)
+        response = await client.request(method, path, json=body, headers=headers)
     except httpx.HTTPError as error:
         raise unreachable(client.base_url, error) from None
     require_success(response)

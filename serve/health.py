@@ -1,20 +1,30 @@
-"""Whether the engine would serve a request."""
+"""Notices an engine that has died or frozen, and ends it so that its clients get an error."""
 
+import asyncio
 import contextlib
+import logging
 import time
+from typing import TYPE_CHECKING
 
 import psutil
 
+from serve.link import Link
+
+if TYPE_CHECKING:
+    from drafting.engine.server import Engine
+
+logger = logging.getLogger("ray.serve")
+
 _FROZEN_SECONDS = 10.0
 """An engine that answers nothing and uses no processor time for this long is frozen."""
-_HUNG_SECONDS = 600.0
-"""A hung GPU collective keeps a core spinning, so in the end no answer is enough."""
 
 
 class StallDetector:
     """Tells a frozen engine from one in a long prefill, which also answers late but is at work."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_step_s: float) -> None:
+        """A hung GPU collective keeps a core spinning, so after `max_step_s` work is no excuse."""
+        self._max_step_s = max_step_s
         self._worked = 0.0
         self._worked_at = time.monotonic()
 
@@ -23,16 +33,48 @@ class StallDetector:
         if unanswered_seconds < 1:
             self._worked_at = now
             return False
-        worked = _children_cpu_seconds()
-        if abs(worked - self._worked) > 0.5:
+        worked, stopped = _children_at_work()
+        # The peers of a stopped worker spin while they wait for it.
+        if abs(worked - self._worked) > 0.5 and not stopped:
             self._worked, self._worked_at = worked, now
         idle_seconds = min(now - self._worked_at, unanswered_seconds)
-        return idle_seconds > _FROZEN_SECONDS or unanswered_seconds > _HUNG_SECONDS
+        return idle_seconds > _FROZEN_SECONDS or unanswered_seconds > self._max_step_s
 
 
-def _children_cpu_seconds() -> float:
-    total = 0.0
+def _children_at_work() -> tuple[float, bool]:
+    """Their processor seconds, and whether one is stopped."""
+    total, stopped = 0.0, False
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             total += sum(child.cpu_times()[:2])
-    return total
+            stopped |= child.status() == psutil.STATUS_STOPPED
+    return total, stopped
+
+
+class Watchdog:
+    def __init__(self, engine: "Engine", link: Link, max_step_s: float) -> None:
+        self._engine, self._link = engine, link
+        self._stalls = StallDetector(max_step_s)
+        self._failure: str | None = None
+        self._task = asyncio.create_task(self._watch())
+
+    def ailment(self) -> str | None:
+        """Why a request would not be served."""
+        return self._failure or ("the engine has died" if self._engine.dead else None)
+
+    def stop(self) -> None:
+        self._task.cancel()
+
+    async def _watch(self) -> None:
+        children: list[psutil.Process] = psutil.Process().children(recursive=True)
+        while not self.ailment():
+            await asyncio.sleep(1)
+            if self._stalls.stalled(self._link.unanswered_seconds):
+                self._failure = "the engine has stopped answering"
+        logger.error("Ending this replica, since %s. Serve will replace it.", self.ailment())
+        # A dead engine's workers are no longer this process's descendants.
+        for child in {*children, *psutil.Process().children(recursive=True)}:
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        self._engine.fail_requests()
+        self._link.note_failure()

@@ -7,11 +7,12 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from drafting.activity import Activity
 from drafting.faults import PacelineError
 from drafting.fleet import Fleet
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
-from drafting.reports import Backup, Pin, Replica, Reply, Report, Settings
+from drafting.reports import Backup, Outlook, Pin, Replica, Reply, Report, Settings
 from drafting.status import Status, across_releases
 from drafting.step import Step
 from drafting.totals import Totals
@@ -35,9 +36,13 @@ class Link:
         self._settings = replace(settings, stamp=time.time())
         self._autotuner = AutotunerClient()
         self._drafters: tuple[Endpoint, ...] = ()
-        self._in_sync = False
+        self.in_sync = False
         self._steps: list[Step] = []
-        self._totals = Totals()
+        self.totals = Totals()
+        self.outlook = Outlook()
+        self.k = settings.max_k
+        self.waited, self.stalls = 0.0, 0
+        self._activity = Activity()
         self._pin = Pin()
         self._backup: Backup | None = None
         self._plan: Plan | None = None  # the next one for the engine
@@ -63,6 +68,10 @@ class Link:
         self._settings = replace(settings, stamp=time.time())
         self._report_now.set()
 
+    def note_failure(self) -> None:
+        self.outlook = replace(self.outlook, failed_at=time.time())
+        self._report_now.set()
+
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -80,25 +89,37 @@ class Link:
         if self._engine.dead:
             return
         plan, self._plan, self._asked_at = self._plan, None, time.monotonic()
-        steps = await self._engine.exchange(plan, self._drafters)
-        self._asked_at = None
+        try:
+            steps = await self._engine.exchange(plan, self._drafters)
+        finally:
+            self._asked_at = None
         if steps:
-            self._totals += Totals.of(steps)
+            self.totals += Totals.of(steps)
+            self.waited += sum(step.waited for step in steps)
+            self.stalls += sum(step.stalls for step in steps)
+            self._activity.add(steps)
+            self.k = next((k for k, _ in self._activity.steps_by_k().most_common(1)), self.k)
             self._steps += steps
             self._report_now.set()
 
     async def _report(self) -> None:
         steps, self._steps = self._steps, []
-        backup = None if self._in_sync else self._backup
-        report = Report(self._replica, steps, self._totals, self._pin, backup, self._settings)
+        backup = None if self.in_sync else self._backup
+        failed_at = self.outlook.failed_at
+        report = Report(
+            self._replica, steps, self.totals, self._pin, backup, self._settings, failed_at
+        )
         try:
             reply: Reply = await self._call("report", report)
         except AutotunerUnreachableError:
             return
-        self._in_sync, self._drafters = True, reply.drafters
+        self.in_sync, self._drafters = True, reply.drafters
+        failed_at = max(reply.outlook.failed_at, self.outlook.failed_at)
+        self.outlook = replace(reply.outlook, failed_at=failed_at)
         if reply.exercise and self._tasks and (not self._exercising or self._exercising.done()):
             self._exercising = asyncio.create_task(self._engine.exercise())
         if reply.pin != self._pin:
+            self._activity = Activity()
             self._exchange_now.set()
         self._plan, self._pin, self._backup = reply.plan, reply.pin, reply.backup or self._backup
 
@@ -106,15 +127,15 @@ class Link:
         try:
             return await self._autotuner.call(method, *args)
         except AutotunerUnreachableError as error:
-            if self._in_sync:
+            if self.in_sync:
                 logger.warning("The Autotuner does not answer; keeping the last plan: %s", error)
-            self._in_sync = False  # if it restarts, it needs its state back
+            self.in_sync = False  # if it restarts, it needs its state back
             raise
 
     def _stand_in(self) -> tuple[Fleet, Reply]:
         """The fleet as this replica last knew it."""
         fleet = Fleet(replace(self._settings, state_path=None))
-        return fleet, fleet.report(Report(self._replica, [], self._totals, self._pin, self._backup))
+        return fleet, fleet.report(Report(self._replica, [], self.totals, self._pin, self._backup))
 
     async def status(self) -> Status:
         own, others = await asyncio.gather(
@@ -124,7 +145,7 @@ class Link:
         return across_releases([status for _, status in dated])
 
     async def _dated_status(self) -> tuple[float, Status]:
-        if self._in_sync:  # otherwise a restarted Autotuner may not have its state back yet
+        if self.in_sync:  # otherwise a restarted Autotuner may not have its state back yet
             with contextlib.suppress(AutotunerUnreachableError):
                 since, status = await self._call("dated_status")
                 return since, status

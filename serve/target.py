@@ -1,33 +1,55 @@
 """The Target deployment: one vLLM engine behind vLLM's own OpenAI app."""
 
+import asyncio
 import os
 import socket
+import sys
 from dataclasses import replace
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
+from ray.serve.context import _get_global_client
 
 from cluster.local import keep_replica_on_loopback
 from drafting.engine.cpu import cpu_environment, cpu_options, usable_cores
+from drafting.engine.generations import follow_generations
 from drafting.engine.limits import installed_vllm, version_faults
 from drafting.engine.options import paceline_options
 from drafting.engine.process import QUIET_ENVIRONMENT
 from drafting.faults import START_FAILED, PacelineError, raise_errors
 from drafting.reports import Replica
+from serve.autotuner import WARNING_PREFIX
 from serve.config import Config
 from serve.cpu_slots import claim_cpu_share
-from serve.disconnects import CancelAsDisconnect
-from serve.health import StallDetector
+from serve.disconnects import StopWhenLeft
+from serve.gate import Gate, Traffic
+from serve.health import Watchdog
+from serve.keys import ADMIN_KEY, API_KEY, NO_KEY, VLLM_KEY, Keys, is_loopback
 from serve.link import Link
 from serve.overrides import with_user_config
 from serve.routes import add_routes
+from serve.telemetry.metrics import ReplicaMetrics
+from serve.telemetry.provider import start_tracing, stop_tracing
+from serve.telemetry.requests import TraceRequests, put_trace_ids_in_logs
+from serve.telemetry.scrape import publish
 
 
 def start_failure(error: Exception) -> RuntimeError:
     """Only builtin exceptions may leave a replica, or the controller imports vLLM to read them."""
     print(message := f"{START_FAILED}{error}", flush=True)
     return RuntimeError(message)
+
+
+async def _take_keys() -> Keys:
+    """Out of the environment, which vLLM hands on to its workers and may log."""
+    keys = Keys.read(os.environ)
+    for name in (API_KEY, ADMIN_KEY, *([VLLM_KEY] if keys.api else [])):
+        os.environ.pop(name, None)
+    client: Any = await asyncio.to_thread(_get_global_client)
+    if not keys.api and not is_loopback(host := client.http_config.host or "localhost"):
+        print(WARNING_PREFIX + NO_KEY.format(host=host), file=sys.stderr, flush=True)
+    return keys
 
 
 @serve.ingress()
@@ -49,7 +71,7 @@ class Target:
         if spec.speculation:
             lengths = tuple(sorted({*config.lengths, *self._args.lengths}))
             spec = replace(spec, speculation=replace(spec.speculation, lengths=lengths))
-        options = paceline_options(spec)
+        options, keys = paceline_options(spec), await _take_keys()
         os.environ.update(QUIET_ENVIRONMENT | os.environ)
         if spec.on_cpu:
             options = cpu_options(options, os.environ)
@@ -66,11 +88,23 @@ class Target:
         release, hardware = (context.code_version or "")[:12], self._engine.device_name
         host = socket.gethostname()
         replica = Replica(context.replica_tag, host, hardware, self._engine.held, release)
-        self._stalls = StallDetector()
         self._link = Link(self._engine, replica, config.fleet_settings())
         await self._link.start()
-        add_routes(self._engine.app, self._link, self._ailment)
-        self._engine.wrap(CancelAsDisconnect)
+        self._watchdog = Watchdog(self._engine, self._link, config.limits.max_step_s)
+        self._open(config, keys, context.replica_tag)
+
+    def _open(self, config: Config, keys: Keys, name: str) -> None:
+        engine, ailment = self._engine, self._watchdog.ailment
+        traffic = Traffic(config.max_requests, round(config.limits.max_body_mib * 2**20))
+        publish(ReplicaMetrics(self._link, traffic, ailment))
+        add_routes(engine.app, self._link, ailment)
+        engine.wrap(StopWhenLeft)
+        engine.wrap(lambda app: Gate(app, keys, traffic, ailment))
+        if provider := start_tracing(config.tracing, name):
+            self._tracing, tracer = provider, provider.get_tracer("paceline")
+            follow_generations(engine.client)
+            put_trace_ids_in_logs()
+            engine.wrap(lambda app: TraceRequests(app, tracer, config))
 
     def _configured(self, user_config: Any) -> Config:
         config, faults = with_user_config(self._args, user_config)
@@ -86,18 +120,15 @@ class Target:
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._engine.app
 
-    def _ailment(self) -> str | None:
-        if self._engine.dead:
-            return "the engine has died"
-        if self._stalls.stalled(self._link.unanswered_seconds):
-            return "the engine has stopped answering"
-        return None
-
     async def check_health(self) -> None:
-        if problem := self._ailment():
+        if problem := self._watchdog.ailment():
             raise RuntimeError(problem)
 
     async def __del__(self) -> None:
+        if hasattr(self, "_watchdog"):
+            self._watchdog.stop()
+        if hasattr(self, "_tracing"):
+            await asyncio.to_thread(stop_tracing, self._tracing)
         if hasattr(self, "_link"):
             await self._link.stop()
         if hasattr(self, "_engine"):

@@ -1,8 +1,11 @@
 """Real servers for tests, each in a process session of its own."""
 
 import contextlib
+import json
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,19 +15,26 @@ import httpx
 import openai
 import psutil
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from serve.bench.arms import free_port
 from serve.client import answers
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent
+HAPROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "1", "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
 
 
-def eventually(condition, seconds=30):
+def samples(http):
+    text = http.get("/metrics").raise_for_status().text
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+def eventually(condition, seconds=30, every=0.2):
     deadline = time.monotonic() + seconds
     while not (outcome := condition()):
         assert time.monotonic() < deadline, f"not within {seconds} s"
-        time.sleep(0.2)
+        time.sleep(every)
     return outcome
 
 
@@ -44,8 +54,11 @@ def paceline(*words, **options):
 class Server:
     def __init__(self, command, folder, port, env=None):
         self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self._key = (env or {}).get("PACELINE_API_KEY", "none").strip()
+        self._admin = {"Authorization": f"Bearer {(env or {}).get('PACELINE_ADMIN_KEY')}"}
+        headers = {"Authorization": f"Bearer {self._key}"}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key, max_retries=0)
         self._log = folder / "server.log"
         self._seen = set()
         with self._log.open("w") as log:
@@ -93,7 +106,52 @@ class Server:
         return self.http.get("/speculation").raise_for_status().json()
 
     def pin(self, k):
-        return self.http.put("/speculation", json={"pinned": k}).raise_for_status().json()
+        response = self.http.put("/speculation", json={"pinned": k}, headers=self._admin)
+        return response.raise_for_status().json()
+
+    def samples(self):
+        return samples(self.http)
+
+    def metric(self, name):
+        return sum(sample.value for sample in self.samples() if sample.name == name)
+
+    def ray_logs(self):
+        folder = Path(eventually(lambda: re.search(r"Logs are in (\S+)", self.log))[1])
+        return "".join(p.read_text(errors="replace") for p in folder.rglob("*") if p.is_file())
+
+    def open_request(self, **body):
+        """A long completion on a socket, to be closed at any moment."""
+        data = json.dumps({"prompt": "a", "max_tokens": 2000, "ignore_eos": True, **body})
+        client = socket.create_connection(("127.0.0.1", self.http.base_url.port), 60)
+        client.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {self._key}\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+        )
+        return client
+
+    def leave_twenty_times(self, kind, max_num_seqs):
+        """Four at a time. A generation that ran on would be counted as finished by its length."""
+
+        def held(count):
+            names = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+            eventually(lambda: sum(s.value for s in self.samples() if s.name in names) == count)
+
+        self.pin(0)
+        held(0)
+        before = self.metric("vllm:request_success_total")
+        ahead = max_num_seqs if kind == "queued" else 0
+        for _ in range(5):
+            with contextlib.ExitStack() as blockers:
+                if ahead:
+                    blockers.enter_context(self.open_request(n=ahead, stream=True))
+                    held(ahead)
+                clients = [self.open_request(stream=kind == "streaming") for _ in range(4)]
+                held(ahead + 4)
+                for client in clients:
+                    client.close()
+                held(ahead)
+            held(0)
+        assert self.metric("vllm:request_success_total") == before
 
     def complete(self, prompt, max_tokens, **options):
         options = {"temperature": 0, "extra_body": {"ignore_eos": True}} | options

@@ -13,6 +13,9 @@ INT8_DRAFTS = "paceline_int8_drafts"
 INT8_MODEL = "paceline_int8_model"
 OUTSIDE_DRAFTS = "paceline_outside_drafts"
 
+TALLY_HEADER = "paceline"
+"""Among a request's trace headers, it asks the scheduler for a `RequestTally`, and carries it."""
+
 _CPU_WORKER = "drafting.engine.cpu_worker.CpuWorker"
 
 _HTTP = "Ray Serve does the listening; set it under the top-level http_options"
@@ -25,7 +28,7 @@ OWNED_OPTIONS = {
     ),
     "scheduler_cls": "Paceline tunes K through its own scheduler; remove it",
     "config": "copy that file's options into engine_args",
-    "api_key": "Ray logs args, so set VLLM_API_KEY in the environment instead",
+    "api_key": "Ray logs args, so put PACELINE_API_KEY or VLLM_API_KEY in the environment",
     "hf_token": "Ray logs args, so set HF_TOKEN in the environment instead",
     **dict.fromkeys(("host", "port", "uds", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs"), _HTTP),
 }

@@ -14,9 +14,11 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from drafting.engine.limits import why_k_is_held
+from drafting.engine.options import TALLY_HEADER
 from drafting.plan import Plan
 from drafting.recorder import Recorder
 from drafting.remote.protocol import Endpoint
+from drafting.request_tally import RequestTally
 from drafting.step import Step
 
 logger = init_logger("vllm.paceline")
@@ -68,16 +70,23 @@ class PacedScheduler(Scheduler):
     def record(self, scheduled: Any, result: Any) -> None:
         tokens, drafts = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
         invalid = scheduled.num_invalid_spec_tokens or {}  # drafts that a grammar ruled out
-        accepted, drafted, prefill_tokens = [], [], 0
+        accepted: list[int] = []
+        drafted, prefill_tokens, traced = [], 0, []
         for request, sampled in zip(result.req_ids, result.sampled_token_ids, strict=False):
             count = len(drafts.get(request, ()))
             if not sampled or tokens[request] > count + 1:
                 prefill_tokens += tokens[request]
-            elif request in self.requests:  # not aborted, nor finished by a step still in flight
+            elif live := self.requests.get(request):  # not aborted, nor finished by an earlier step
+                if live.trace_headers:
+                    traced.append((live, len(accepted)))
                 accepted.append(len(sampled) - 1)
                 drafted.append(count - invalid[request] if request in invalid else count)
         context_tokens = sum(scheduled.scheduled_cached_reqs.num_computed_tokens)
-        self.recorder.finished(accepted, drafted, prefill_tokens, context_tokens)
+        step = self.recorder.finished(accepted, drafted, prefill_tokens, context_tokens)
+        for live, index in traced:
+            tally = vars(live).get("paceline") or vars(live).setdefault("paceline", RequestTally())
+            tally.add(step.k, drafted[index], accepted[index], step.waited)
+            live.trace_headers = {**live.trace_headers, TALLY_HEADER: tally.to_text()}
 
     def has_requests(self) -> bool:
         busy: bool = super().has_requests()

@@ -1,5 +1,6 @@
 """The scheduler of a target whose drafts come from separate drafters."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,7 +38,10 @@ class SeparateScheduler(PacedScheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         try:
             self.remote.release(self.finished_req_ids | self.reset_preempted_req_ids)
+            began, stalls = time.perf_counter(), self.remote.stalls
             drafts = self.remote.collect()
+            stalls = self.remote.stalls - stalls
+            self.recorder.waited_for_drafters(time.perf_counter() - began, stalls)
         except Exception:
             logger.exception("Paceline could not collect drafts")
             drafts = {}

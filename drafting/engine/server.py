@@ -17,6 +17,7 @@ from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
 from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from drafting.engine.arguments import Arguments
 from drafting.engine.limits import why_k_is_held
@@ -96,6 +97,9 @@ class Engine:
         if not self.client.output_processor.has_unfinished_requests():
             with contextlib.suppress(Exception):
                 await exercise(self.client)
+
+    def fail_requests(self) -> None:
+        self.client.output_processor.propagate_error(EngineDeadError())
 
     async def close(self) -> None:
         await self._cleanup.aclose()

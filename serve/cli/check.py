@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from drafting.faults import PacelineError
+from drafting.faults import Fault, PacelineError
 from serve.cli.output import print_faults
 from serve.config_file import ConfigFile, read_config_file
+from serve.keys import ADMIN_KEY, API_KEY
 from serve.preflight import drafting_faults, engine_faults
 
 
@@ -18,6 +19,10 @@ def check_file(path: Path, offline: bool = False) -> ConfigFile:
         found = drafting_faults(app.config, offline or bool(elsewhere & app.env_vars.keys()))
         found += engine_faults(app.config)
         faults += (file.locate(fault, app.index) for fault in found)
+        for name in sorted(app.env_vars.keys() & {API_KEY, ADMIN_KEY}):
+            where = f"applications.{app.index}.runtime_env.env_vars.{name}"
+            cure = "Ray logs and shows its config; set the key in each node's environment instead"
+            faults.append(file.locate(Fault(where, cure, "warning")))
     print_faults(faults)
     if errors := sum(fault.level == "error" for fault in faults):
         raise PacelineError(f"{path} has {errors} fault{'s' * (errors > 1)}; see above")

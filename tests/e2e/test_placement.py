@@ -17,7 +17,11 @@ from serve.bench.arms import free_port
 from tests.clusters import ray_cluster, replicas
 from tests.servers import eventually, paceline, write_config
 
-MI355X = {"num_gpus": 8, "num_cpus": 2, "resources": {"accelerator_type:AMD-Instinct-MI355X-OAM": 1}}
+MI355X = {
+    "num_gpus": 8,
+    "num_cpus": 2,
+    "resources": {"accelerator_type:AMD-Instinct-MI355X-OAM": 1},
+}
 SEPARATE = {"method": "draft_model", "model": "d", "placement": "separate"}
 
 
@@ -88,9 +92,14 @@ def test_replicas_land_as_planned(tmp_path, deploy, args):
     assert layout(landed) == layout(planned(tmp_path, args, "--nodes", 3))
 
 
-def test_a_replica_of_sixteen_gpus_keeps_each_stage_on_one_node(tmp_path, nodes, deploy):
+def test_a_replica_of_sixteen_gpus_keeps_each_stage_on_one_node(
+    tmp_path, nodes, deploy, monkeypatch
+):
+    from vllm.platforms import current_platform
+
     from drafting.engine.stages import worker_bundles
 
+    monkeypatch.setattr(current_platform, "ray_device_key", "GPU")  # as on ROCm
     args = target(tensor_parallel_size=8, pipeline_parallel_size=2)
     seats = planned(tmp_path, args, "--address", nodes.address)
     deploy(args)

@@ -1,5 +1,6 @@
 """Separate drafters under Ray Serve: found, restarted and scaled away."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.collector import collecting
 from tests.servers import BIN, eventually, paceline, serving, write_config
 from tests.tiny import args_for
 
@@ -34,13 +36,24 @@ def drafters(server):
 def test_two_targets_share_a_drafter_that_is_killed_and_returns(models, tmp_path, plain_text):
     args = args_for(models, "separate")
     args["target"]["replicas"] = 2
-    with serving(tmp_path, args) as server:
+    with contextlib.ExitStack() as stack:
+        collector = stack.enter_context(collecting())
+        args["tracing"] = {"endpoint": collector.http, "service_name": "two"}
+        server = stack.enter_context(serving(tmp_path, args))
         eventually(lambda: [d["targets"] for d in server.status()["drafters"]] == [2], 200)
         server.pin(3)
         eventually(lambda: drafts_flow(server), 60)
         (before,) = eventually(lambda: [d for d in server.status()["drafters"] if d["hits"]])
         assert 0 < before["hit_rate"] <= 1
         assert before["id"] in paceline("top", server.url).stdout
+        waits = eventually(lambda: [s for s in collector.spans if s.name == "drafter"])
+        assert waits[-1].facts["service.name"] == "two"
+        eventually(lambda: any(s.name == "drafter" and s.end > s.start for s in collector.spans))
+        waited = [s for s in server.samples() if s.name == "paceline_drafter_wait_seconds_total"]
+        assert {s.labels["replica"] for s in waited} == {
+            r["id"] for r in server.status()["replicas"]
+        }
+        assert sum(sample.value for sample in waited) > 0
         assert "secret" not in server.http.get("/speculation").text
 
         stream_through(server, drafters(server)[0].kill, plain_text("Hi", TOKENS))

@@ -4,10 +4,10 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import openai
 import pytest
 
+from serve.bench.arms import free_port
 from serve.bench.results import read_results
 from tests.servers import eventually, paceline, serving
 from tests.tiny import args_for
@@ -17,15 +17,15 @@ PROMPT, TOKENS = "Tell me a story.", 1500
 
 @pytest.fixture(scope="module")
 def server(models, tmp_path_factory):
-    args = args_for(models, "draft_model")
+    args = args_for(models, "draft_model", max_num_seqs=8)
     args["autotune"] = {"lengths": [0, 2, 4]}
+    args["tracing"] = {"endpoint": f"http://127.0.0.1:{free_port()}"}  # a dead collector
     with serving(tmp_path_factory.mktemp("serve"), args, launcher="serve") as server:
         yield server
 
 
 @pytest.fixture(autouse=True)
 def unpinned(server):
-    yield
     eventually(lambda: server.http.put("/speculation", json={"pinned": None}).is_success, 90)
 
 
@@ -102,27 +102,9 @@ def test_bench_top_and_verify(server, tmp_path):
     assert server.status()["pinned"] == 3
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_stops_its_generation(server, stream):
-    def finished():
-        lines = server.http.get("/metrics").text.splitlines()
-        running = next(line for line in lines if line.startswith("vllm:num_requests_running"))
-        made = next(line for line in lines if line.startswith("vllm:generation_tokens_total"))
-        return running.endswith(" 0.0") and [float(made.split()[-1])]
-
-    server.pin(0)
-    (before,) = eventually(finished)
-    body = {"model": "tiny", "prompt": "a", "max_tokens": 2000, "ignore_eos": True, "n": 8}
-    if stream:
-        with server.http.stream(
-            "POST", "/v1/completions", json=body | {"stream": True}
-        ) as response:
-            next(response.iter_lines())
-    else:
-        with pytest.raises(httpx.ReadTimeout):
-            server.http.post("/v1/completions", json=body, timeout=1)
-    (after,) = eventually(lambda: (count := finished()) and count[0] > before and count, 100)
-    assert after - before < 8 * 2000
+@pytest.mark.parametrize("kind", ["streaming", "waiting", "queued"])
+def test_twenty_clients_that_leave_stop_their_generations(server, kind):
+    server.leave_twenty_times(kind, max_num_seqs=8)
 
 
 def test_killing_the_autotuner_loses_nothing(server, plain_text):
@@ -147,8 +129,4 @@ def test_killing_the_autotuner_loses_nothing(server, plain_text):
 def test_health_fails_while_the_engine_is_frozen(server):
     (engine,) = server.named("VLLM::EngineCore")
     engine.send_signal(signal.SIGSTOP)
-    try:
-        eventually(lambda: server.http.get("/health").status_code == 503, 40)
-    finally:
-        engine.send_signal(signal.SIGCONT)
-    eventually(lambda: server.http.get("/health").status_code == 200, 120)
+    eventually(lambda: server.http.get("/health").status_code == 503, 30)

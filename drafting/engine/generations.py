@@ -1,0 +1,76 @@
+"""Tells an HTTP request what vLLM did for it. Only times and counts pass, never text."""
+
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from drafting.engine.options import TALLY_HEADER
+from drafting.request_tally import RequestTally
+
+
+@dataclass
+class Generation:
+    """One of a request's choices."""
+
+    state: Any
+    began: float
+    tally: str = ""
+    finish_reason: str | None = None
+
+    def marks(self) -> tuple[float, float, float, float]:
+        """When it was queued and scheduled, and its first and last tokens came, by
+        `time.monotonic`. 0 for what has not happened."""
+        if not (stats := self.state.stats):
+            return self.began, 0, 0, 0
+        return self.began, stats.scheduled_ts, stats.first_token_ts, stats.last_token_ts
+
+    @property
+    def speculation(self) -> RequestTally:
+        return RequestTally.from_text(self.tally)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """Under the names of OpenTelemetry's GenAI conventions."""
+        state = self.state
+        facts = {
+            "response.id": state.external_req_id,
+            "request.max_tokens": state.max_tokens_param,
+            "request.temperature": state.temperature,
+            "request.top_p": state.top_p,
+            "usage.input_tokens": state.prompt_len,
+            "usage.output_tokens": state.detokenizer and state.detokenizer.num_output_tokens(),
+        }
+        return {f"gen_ai.{name}": value for name, value in facts.items() if value is not None}
+
+
+generations: ContextVar[list[Generation] | None] = ContextVar("generations", default=None)
+"""Set it to a list, and the generations that are started in that context are added to it."""
+
+
+def follow_generations(client: Any) -> None:
+    processor = client.output_processor
+    add_request, process_outputs = processor.add_request, processor.process_outputs
+
+    def add_and_follow(request: Any, *args: Any, **kwargs: Any) -> None:
+        add_request(request, *args, **kwargs)
+        if (followed := generations.get()) is not None:
+            state = processor.request_states[request.request_id]
+            state.paceline = Generation(state, time.monotonic())
+            followed.append(state.paceline)
+            # vLLM sends the request to the engine next, and these come back with every output.
+            request.trace_headers = {**(request.trace_headers or {}), TALLY_HEADER: ""}
+
+    def process_and_note(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        states = processor.request_states
+        traced = [(o, states.get(o.request_id)) for o in outputs if o.trace_headers]
+        processed = process_outputs(outputs, *args, **kwargs)
+        for output, state in traced:
+            if generation := getattr(state, "paceline", None):
+                generation.tally = output.trace_headers.get(TALLY_HEADER, "")
+                if output.request_id not in states:  # the engine does not see stop strings
+                    reason = output.finish_reason
+                    generation.finish_reason = "stop" if reason is None else str(reason)
+        return processed
+
+    processor.add_request, processor.process_outputs = add_and_follow, process_and_note

@@ -1,0 +1,23 @@
+# An OpenTelemetry Collector between Paceline and a trace store, such as Jaeger or Tempo.
+receivers:
+  otlp:
+    protocols:
+      grpc:
+        endpoint: ${env:LISTEN_HOST:-127.0.0.1}:4317
+      http:
+        endpoint: ${env:LISTEN_HOST:-127.0.0.1}:4318
+
+processors:
+  memory_limiter: {check_interval: 1s, limit_mib: 512}
+  batch: {}
+
+exporters:
+  otlp:
+    endpoint: ${env:TRACE_STORE} # such as http://jaeger:4317
+
+service:
+  pipelines:
+    traces:
+      receivers: [otlp]
+      processors: [memory_limiter, batch]
+      exporters: [otlp]

@@ -1,0 +1,108 @@
+"""Refuses what may not reach vLLM's app: no key, a closed route, no room, or too large a body."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from starlette._utils import get_route_path
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
+
+from serve.errors import error_response
+from serve.keys import Keys
+
+# By a path's first part. vLLM's other routes pause, resize, profile or reload the engine.
+_OPEN = frozenset(
+    (
+        *("v1", "v2", "cohere", "inference", "invocations", "tokenize", "detokenize"),
+        *("tokenizer_info", "classify", "pooling", "score", "rerank", "generative_scoring"),
+        *("health", "ping", "version", "load", "metrics", "speculation"),
+        *("docs", "redoc", "openapi.json", "static"),
+    )
+)
+_CLOSED = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
+_STATUSES = {"key": 401, "too_large": 413, "overload": 429, "engine": 503}
+
+
+@dataclass
+class Traffic:
+    """One replica's."""
+
+    max_requests: int
+    max_body_bytes: int
+    in_flight: int = 0
+    refused: Counter[str] = field(default_factory=lambda: Counter(dict.fromkeys(_STATUSES, 0)))
+
+
+class _RefusedError(Exception):
+    def __init__(self, reason: str, message: str, status: int | None = None) -> None:
+        self.reason, self.response = reason, error_response(status or _STATUSES[reason], message)
+
+
+class Gate:
+    """The app gets a POST's body whole, in its first message."""
+
+    def __init__(
+        self, app: ASGIApp, keys: Keys, traffic: Traffic, ailment: Callable[[], str | None]
+    ) -> None:
+        self._app, self._keys, self._traffic, self._ailment = app, keys, traffic, ailment
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        try:
+            self._check_access(scope)
+            if scope.get("method", "POST") != "POST":  # probes and scrapes pass a full queue
+                return await self._app(scope, receive, send)
+            return await self._admit(scope, receive, send)
+        except _RefusedError as refusal:
+            if refusal.reason in _STATUSES:
+                self._traffic.refused[refusal.reason] += 1
+            answer = refusal.response if scope["type"] == "http" else WebSocketClose(1008)
+            return await answer(scope, receive, send)
+
+    def _check_access(self, scope: Scope) -> None:
+        path, headers = get_route_path(scope).rstrip("/"), Headers(scope=scope)
+        # A browser sends its preflight without the key, and vLLM's CORS layer answers it alone.
+        preflight = "origin" in headers and "access-control-request-method" in headers
+        if path != "/health" and not (preflight and scope.get("method") == "OPTIONS"):
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+            pinning = path == "/speculation" and scope.get("method") == "PUT"
+            if refusal := self._keys.refusal(given, pinning):
+                raise _RefusedError("key", refusal[1], refusal[0])
+        if path in _CLOSED or path[1:].partition("/")[0] not in _OPEN:
+            raise _RefusedError("route", "there is no such route; see /docs", 404)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        traffic = self._traffic
+        if problem := self._ailment():
+            raise _RefusedError("engine", f"{problem}, and is being replaced; try again")
+        if traffic.in_flight >= traffic.max_requests:
+            full = f"this replica has its limit of {traffic.max_requests} requests; try again"
+            raise _RefusedError("overload", full)
+        traffic.in_flight += 1
+        try:
+            first = [await self._body(scope, receive)] if scope["type"] == "http" else []
+
+            async def replay() -> Message:
+                return first.pop() if first else await receive()
+
+            await self._app(scope, replay, send)
+        finally:
+            traffic.in_flight -= 1
+
+    async def _body(self, scope: Scope, receive: Receive) -> Message:
+        limit, declared = self._traffic.max_body_bytes, Headers(scope=scope).get("content-length")
+        too_large = f"the body is over limits.max_body_mib ({limit / 2**20:g} MiB); send less"
+        if declared and declared.isdecimal() and int(declared) > limit:
+            raise _RefusedError("too_large", too_large)
+        body = bytearray()
+        while (message := await receive())["type"] == "http.request":
+            body += message.get("body", b"")
+            if len(body) > limit:
+                raise _RefusedError("too_large", too_large)
+            if not message.get("more_body"):
+                return {"type": "http.request", "body": bytes(body), "more_body": False}
+        return message

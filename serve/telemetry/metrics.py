@@ -1,0 +1,58 @@
+"""One replica's metrics, beside vLLM's own in the process's registry."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from serve.gate import Traffic
+from serve.link import Link
+
+
+def _family(
+    name: str, meaning: str, values: Mapping[str, float] | float, label: str = ""
+) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"paceline_{name}", meaning, labels=[label] if label else [])
+    for key, value in values.items() if isinstance(values, Mapping) else [("", values)]:
+        family.add_metric([key] if label else [], value)
+    return family
+
+
+def _by_position(values: list[float] | tuple[int, ...]) -> dict[str, float]:
+    return {str(position): value for position, value in enumerate(values, 1)}
+
+
+class ReplicaMetrics(Collector):
+    def __init__(self, link: Link, traffic: Traffic, ailment: Callable[[], str | None]) -> None:
+        self._link, self._traffic, self._ailment = link, traffic, ailment
+
+    def collect(self) -> Iterator[Metric]:
+        link, traffic = self._link, self._traffic
+        totals, outlook = link.totals, link.outlook
+        overall = totals.overall
+        yield _family("k", "The K of most recent steps.", link.k)
+        steps = {str(k): tally.steps for k, tally in totals.by_k.items()}
+        yield _family("steps_total", "Steps that decoded.", steps, "k")
+        for name, counts in (("drafted", overall.drafted), ("accepted", overall.accepted)):
+            meaning = f"Tokens {name} at each position."
+            yield _family(f"{name}_tokens_total", meaning, _by_position(counts), "position")
+        rejected = sum(overall.drafted) - sum(overall.accepted)
+        yield _family("rejected_tokens_total", "Drafts that the target rejected.", rejected)
+        shares = _by_position(overall.acceptance_by_position)
+        yield _family("acceptance", "Share of drafts that got this far.", shares, "position")
+        length = overall.mean_accepted_length
+        yield _family("mean_accepted_length", "Tokens from one drafted round.", length)
+        if outlook.gain is not None:
+            yield _family("estimated_gain", "Predicted speed over that at K=0.", outlook.gain)
+        yield _family("acceptance_collapsed", "1 while the tuner says so.", outlook.collapsed)
+        yield _family("drafter_wait_seconds_total", "Waits for separate drafters.", link.waited)
+        yield _family("drafter_stalls_total", "Drafters given up on as late.", link.stalls)
+        yield _family("tuner_up", "1 while the Autotuner answers.", link.in_sync)
+        yield _family("engine_up", "1 while requests would be served.", not self._ailment())
+        yield _family("engine_busy_seconds", "Age of the current step.", link.unanswered_seconds)
+        failed = "When an engine of this release last died or froze."
+        yield _family("last_engine_failure_timestamp_seconds", failed, outlook.failed_at)
+        yield _family("requests_in_flight", "Requests running or queued.", traffic.in_flight)
+        yield _family("request_limit", "The most requests in flight.", traffic.max_requests)
+        yield _family("refused_requests_total", "Requests refused.", traffic.refused, "reason")

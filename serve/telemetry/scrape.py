@@ -1,0 +1,60 @@
+"""`GET /metrics`. A scrape reaches whichever replica Serve picks, so that one asks the rest."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import ray
+from prometheus_client import REGISTRY, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve._private.constants import SERVE_NAMESPACE
+
+from cluster.names import replica_prefix, serve_actors
+
+_SECONDS = 3.0
+_labels: dict[str, str] = {}
+
+
+def publish(collector: Collector) -> None:
+    context = serve.get_replica_context()
+    REGISTRY.register(collector)
+    _labels.update(application=context.app_name, replica=context.replica_tag)
+
+
+def own_metrics(_replica: Any = None) -> list[Metric]:
+    """None while the replica is starting."""
+    families = list(REGISTRY.collect()) if _labels else []
+    for family in families:
+        family.samples = [s._replace(labels=s.labels | _labels) for s in family.samples]
+    return families
+
+
+class _Merged(Collector):
+    def __init__(self, replicas: Iterable[list[Metric]]) -> None:
+        self._families: dict[str, Metric] = {}
+        for family in (family for families in replicas for family in families):
+            if (known := self._families.setdefault(family.name, family)) is not family:
+                known.samples += family.samples
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()
+
+
+async def _ask(name: str) -> list[Metric]:
+    with contextlib.suppress(RayError, TimeoutError, ValueError):
+        async with asyncio.timeout(_SECONDS):
+            actor: Any = await asyncio.to_thread(ray.get_actor, name, SERVE_NAMESPACE)
+            return list(await actor.__ray_call__.remote(own_metrics))
+    return []
+
+
+async def all_metrics() -> bytes:
+    prefix, names = replica_prefix(_labels["application"]), []
+    with contextlib.suppress(RayError, TimeoutError):
+        names = await asyncio.wait_for(asyncio.to_thread(serve_actors, prefix), _SECONDS)
+    others = await asyncio.gather(*(_ask(n) for n in names if n != prefix + _labels["replica"]))
+    return await asyncio.to_thread(generate_latest, _Merged([own_metrics(), *others]))

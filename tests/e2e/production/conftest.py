@@ -1,0 +1,44 @@
+"""One server with keys, tracing and tight limits, behind each of Ray's proxies."""
+
+import uuid
+
+import pytest
+
+from tests.collector import collecting
+from tests.servers import HAPROXY, serving
+from tests.tiny import args_for
+
+KEY, ADMIN_KEY = "user-secret-1", "admin-secret-2"
+RUNNING, QUEUED = 4, 4
+
+
+@pytest.fixture(scope="package")
+def collector():
+    with collecting() as collector:
+        yield collector
+
+
+@pytest.fixture(
+    scope="package", params=["haproxy", pytest.param("python", marks=pytest.mark.extended)]
+)
+def server(request, models, collector, tmp_path_factory):
+    args = args_for(models, "draft_model", max_num_seqs=RUNNING)
+    args["drafter"]["model"] = args["target"]["model"]  # so that whole blocks are accepted
+    args["limits"] = {"max_queued_requests": QUEUED, "max_body_mib": 1}
+    env = {
+        "PACELINE_API_KEY": f"{KEY}\n",
+        "PACELINE_ADMIN_KEY": ADMIN_KEY,
+        "OTEL_EXPORTER_OTLP_ENDPOINT": collector.grpc,
+        "OTEL_TRACES_SAMPLER": "always_off",
+        "OTEL_BSP_SCHEDULE_DELAY": "200",
+        **(HAPROXY if request.param == "haproxy" else {}),
+    }
+    with serving(tmp_path_factory.mktemp("production"), args, env=env) as server:
+        yield server
+
+
+@pytest.fixture
+def traced():
+    """A trace's id, and the headers of a caller that has sampled it."""
+    trace_id = uuid.uuid4().hex
+    return trace_id, {"traceparent": f"00-{trace_id}-00f067aa0ba902b7-01"}

@@ -1,0 +1,69 @@
+import httpx
+import pytest
+
+from tests.servers import eventually
+
+BODY = {"messages": [{"role": "user", "content": "private-words"}], "temperature": 0}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_is_one_trace_under_its_caller(server, collector, traced, stream):
+    trace_id, headers = traced
+    server.pin(3)
+    eventually(lambda: server.complete("a", 9) and server.metric("paceline_k") == 3)
+    body = BODY | {"max_tokens": 21, "ignore_eos": True, "stream": stream}
+    server.http.post("/v1/chat/completions", json=body, headers=headers).raise_for_status()
+    spans = eventually(lambda: collector.trace(trace_id))
+
+    root, chat = spans.pop("POST /v1/chat/completions"), spans.pop("chat tiny")
+    assert (root.parent, chat.parent) == ("00f067aa0ba902b7", root.id)
+    assert {name: span.parent for name, span in spans.items()} == dict.fromkeys(
+        ("queue", "prefill", "decode"), chat.id
+    )
+    times = [time for span in spans.values() for time in (span.start, span.end)]
+    assert [root.start, *times, root.end] == sorted([root.start, *times, root.end])
+    assert root.facts["http.response.status_code"] == 200
+    expected = {
+        "service.name": "paceline",
+        "gen_ai.operation.name": "chat",
+        "gen_ai.request.model": "tiny",
+        "gen_ai.usage.output_tokens": 21,
+        "gen_ai.response.finish_reasons": ["length"],
+        "paceline.method": "draft_model",
+        "paceline.k": 3,
+        "paceline.drafted_tokens": 15,
+        "paceline.accepted_tokens": 15,
+    }
+    assert {key: chat.facts[key] for key in expected} == expected
+    assert not any(b"private-words" in batch for batch in collector.raw)
+    eventually(lambda: f"trace_id={trace_id}" in server.ray_logs())
+
+
+def test_a_refused_request_is_traced(server, collector, traced):
+    trace_id, headers = traced
+    response = server.http.post("/v1/completions", json={"prompt": "a " * 3000}, headers=headers)
+    assert response.status_code == 400
+    (root,) = eventually(lambda: collector.trace(trace_id)).values()
+    assert root.facts["error.type"] == "400"
+
+
+def test_a_cancelled_request_is_traced(server, collector, traced):
+    trace_id, headers = traced
+    server.pin(0)
+    body = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "n": 4}
+    with pytest.raises(httpx.ReadTimeout):
+        server.http.post("/v1/completions", json=body, headers=headers, timeout=0.5)
+    spans = eventually(lambda: collector.trace(trace_id))
+    assert spans["POST /v1/completions"].facts["error.type"] == "cancelled"
+    assert spans["text_completion tiny"].facts["gen_ai.response.finish_reasons"] == ["cancelled"]
+
+
+def test_the_tuners_decisions_are_spans_and_unsampled_requests_are_not(server, collector):
+    server.pin(None)
+
+    def decided():
+        server.complete("a", 300)
+        return [span for span in collector.spans if span.name == "tuner decision"]
+
+    assert "tok" in eventually(decided, 60)[0].facts["paceline.reason"]
+    assert all(span.parent for span in collector.spans if span.name != "tuner decision")

@@ -1,0 +1,72 @@
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from tests.e2e.production.conftest import ADMIN_KEY, KEY, QUEUED, RUNNING
+from tests.servers import eventually
+
+
+def test_every_route_but_health_needs_the_key(server, collector):
+    routes = server.http.get("/openapi.json").json()["paths"]
+    assert {"/v1/completions", "/tokenize", "/metrics", "/speculation"} <= routes.keys()
+    with httpx.Client(base_url=server.url, trust_env=False) as stranger:
+        for path, methods in routes.items():
+            for method in methods:
+                status = stranger.request(method, path, headers={"Authorization": "Bearer x"})
+                assert status.status_code == (200 if path == "/health" else 401), path
+        assert stranger.get("/v1/models").json()["error"]["type"] == "authentication_error"
+    assert server.http.put("/speculation", json={"pinned": 1}).status_code == 403
+    everything = server.ray_logs() + server.log + repr(collector.raw)
+    assert KEY not in everything
+    assert ADMIN_KEY not in everything
+
+
+@pytest.mark.parametrize(
+    "path", ["/scale_elastic_ep", "/pause", "/abort_requests", "/v1/load_lora_adapter"]
+)
+def test_engine_control_is_closed(server, path):
+    assert server.http.post(path, json={}).json()["error"]["code"] == 404
+
+
+def test_an_oversized_body_is_refused_before_it_is_read(server):
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
+    starts = {
+        "Content-Length: 1000000000": b"x" * 100_000,
+        "Transfer-Encoding: chunked": b"110000\r\n" + b"x" * 0x110000 + b"\r\n",
+    }
+    for header, start in starts.items():
+        with socket.create_connection(("127.0.0.1", server.http.base_url.port), 30) as client:
+            client.sendall(f"{head}{header}\r\n\r\n".encode() + start)
+            assert client.recv(12) == b"HTTP/1.1 413"
+
+
+@pytest.mark.parametrize("body", [b"{", b"\xff\xfe{", b"[]", b'{"prompt": "%s"}' % (b"a " * 3000)])
+def test_a_malformed_or_overlong_request_gets_400(server, body):
+    headers = {"Content-Type": "application/json"}
+    response = server.http.post("/v1/completions", content=body, headers=headers)
+    assert response.status_code == 400
+    assert response.json()["error"]["message"]
+
+
+def test_overload_is_refused_and_fails_no_probe(server, plain_text):
+    (before,) = server.status()["replicas"]
+    body = {"prompt": "Hi", "max_tokens": 300, "temperature": 0, "ignore_eos": True}
+    with ThreadPoolExecutor(80) as pool:
+        burst = [
+            pool.submit(server.http.post, "/v1/completions", json=body)
+            for _ in range(10 * (RUNNING + QUEUED))
+        ]
+        for probe in ("/health", "/-/healthz"):
+            assert server.http.get(probe).status_code == 200
+    refused = [r for future in burst if (r := future.result()).status_code != 200]
+    served = [r for future in burst if (r := future.result()).status_code == 200]
+    assert {r.json()["choices"][0]["text"] for r in served} == {plain_text("Hi", 300)}
+    assert len(served) >= RUNNING + QUEUED
+    answers = {
+        (r.status_code, r.headers["Retry-After"], r.json()["error"]["code"]) for r in refused
+    }
+    assert answers == {(429, "1", 429)}
+    eventually(lambda: server.metric("paceline_requests_in_flight") == 0)
+    assert [replica["id"] for replica in server.status()["replicas"]] == [before["id"]]

@@ -1,0 +1,70 @@
+import json
+import math
+import re
+import shutil
+import subprocess
+
+import httpx
+import pytest
+import yaml
+
+from serve.bench.arms import free_port
+from serve.client import answers
+from tests.e2e.production.conftest import KEY
+from tests.servers import ROOT, eventually
+
+MONITORING = ROOT / "infra" / "monitoring"
+PANELS = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
+QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
+with_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus")
+
+
+def test_what_the_dashboard_and_alerts_name_is_exported(server):
+    server.pin(None)
+    text = " ".join([*QUERIES, (MONITORING / "alerts.yaml").read_text()])
+    named = set(re.findall(r"(?:paceline_|vllm:)\w+", text))
+    eventually(lambda: server.complete("a", 100) and named <= {s.name for s in server.samples()})
+    (replica,) = server.status()["replicas"]
+    assert {sample.labels["replica"] for sample in server.samples()} == {replica["id"]}
+    eventually(
+        lambda: (
+            server.metric("paceline_accepted_tokens_total") == server.status()["accepted_tokens"]
+        )
+    )
+
+
+@with_prometheus
+def test_the_alerts_fire_when_they_should():
+    command = ["promtool", "test", "rules", "alerts.test.yaml"]
+    done = subprocess.run(command, cwd=MONITORING, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@with_prometheus
+def test_every_dashboard_query_returns_data(server, tmp_path):
+    config = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())
+    config |= {"global": {"scrape_interval": "1s"}, "rule_files": [str(MONITORING / "alerts.yaml")]}
+    config["scrape_configs"][0] |= {
+        "authorization": {"credentials": KEY},
+        "static_configs": [{"targets": [server.url.removeprefix("http://")]}],
+    }
+    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
+    address = f"127.0.0.1:{free_port()}"
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+
+    def has_data(query):
+        query = query.replace("$application", "chat").replace("$__rate_interval", "1m")
+        answer = httpx.get(
+            f"http://{address}/api/v1/query", params={"query": query}, trust_env=False
+        )
+        rows = answer.raise_for_status().json()["data"]["result"]
+        return any(math.isfinite(float(row["value"][1])) for row in rows)
+
+    server.pin(2)
+    command = ["prometheus", *flags, f"--web.listen-address={address}"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as prometheus:
+        try:
+            eventually(lambda: answers(f"http://{address}/-/ready"))
+            eventually(lambda: server.complete("a", 50) and all(map(has_data, QUERIES)), 60)
+        finally:
+            prometheus.terminate()

@@ -1,0 +1,162 @@
+"""Real engines on two worker nodes. The tests run in order, on one cluster."""
+
+import concurrent.futures
+import copy
+import subprocess
+from types import SimpleNamespace
+
+import httpx
+import pytest
+import yaml
+
+from cluster.capacity import CPU_RESERVATION
+from cluster.live import deployed_configs, serve_details
+from serve.bench.arms import free_port
+from tests.clusters import ray_cluster, replicas, stream_text, streaming_load
+from tests.servers import BIN, eventually, paceline, samples
+from tests.tiny import args_for
+
+
+@pytest.fixture(scope="module")
+def fleet(models, tmp_path_factory):
+    path, port = tmp_path_factory.mktemp("rollout") / "config.yaml", free_port()
+    args = args_for(models, "draft_model")
+    args["target"]["replicas"] = 2
+    args["rollout"] = {"observe_s": 3, "max_slowdown": 10}  # three engines share this machine
+
+    def write(args, *others):
+        apps = [{"name": "chat", "import_path": "serve.app:build", "args": args}, *others]
+        outer = {"http_options": {"host": "127.0.0.1", "port": port}, "proxy_location": "HeadOnly"}
+        path.write_text(yaml.safe_dump(outer | {"applications": apps}))
+        return path
+
+    with ray_cluster() as nodes:
+        workers = [nodes.add(num_cpus=CPU_RESERVATION) for _ in range(2)]  # a replica on each
+
+        def rollout(args, *flags, others=()):
+            return paceline("rollout", write(args, *others), "--address", nodes.address, *flags)
+
+        other = {
+            "name": "other",
+            "import_path": "tests.e2e.neighbour:app",
+            "route_prefix": "/other",
+        }
+        done = rollout(args, others=[other])
+        assert done.returncode == 0, done.stdout + done.stderr
+        url = f"http://127.0.0.1:{port}"
+        with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
+            yield SimpleNamespace(
+                nodes=nodes,
+                workers=workers,
+                args=args,
+                write=write,
+                rollout=rollout,
+                url=url,
+                http=http,
+                neighbour=http.get("/other").json(),
+            )
+
+
+def ids():
+    return {replica["replica_id"] for replica in replicas()}
+
+
+def test_a_lost_node_fails_only_its_own_requests_and_its_replica_returns(fleet, plain_text):
+    def in_flight():
+        found = (s for s in samples(fleet.http) if s.name == "vllm:num_requests_running")
+        counts = {sample.labels["replica"]: int(sample.value) for sample in found}
+        return sum(counts.values()) == 6 and counts
+
+    victim, expected = replicas()[0], plain_text("abc", 900)
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        streams = [pool.submit(stream_text, fleet.http, "abc", 900) for _ in range(6)]
+        on_victim = eventually(in_flight)[victim["replica_id"]]
+        fleet.nodes.kill(next(node for node in fleet.workers if node.node_id == victim["node_id"]))
+        finished = [stream.result() for stream in streams if not stream.exception()]
+    assert 0 < on_victim < 6
+    assert finished == [expected] * (6 - on_victim)
+    assert stream_text(fleet.http, "abc", 40) == plain_text("abc", 40)
+
+    node = fleet.nodes.add(num_cpus=2 * CPU_RESERVATION)  # with room to surge
+    eventually(lambda: node.node_id in {replica["node_id"] for replica in replicas()}, 300)
+
+
+def test_new_tuner_settings_restart_no_engine(fleet):
+    before, args = ids(), fleet.args | {"autotune": {"lengths": [0, 2, 4]}}
+    done = fleet.rollout(args)
+    assert done.returncode == 0, done.stderr
+    assert "autotune.lengths: unset -> [0, 2, 4]" in done.stdout
+    eventually(lambda: fleet.http.get("/speculation").json()["lengths"] == [0, 2, 4])
+    assert ids() == before
+
+
+def test_a_good_rollout_fails_no_request_even_when_interrupted(fleet, plain_text):
+    fleet.http.put("/speculation", json={"pinned": 2}).raise_for_status()
+    fleet.args["target"]["engine_args"]["max_model_len"] = 1024
+    before, expected = ids(), plain_text("abc", 40)
+    command = [
+        BIN / "paceline",
+        "rollout",
+        fleet.write(fleet.args),
+        "--address",
+        fleet.nodes.address,
+    ]
+    with streaming_load(fleet.url) as load:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as first:
+            assert any("starting" in line for line in first.stdout)
+            first.kill()
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            second = pool.submit(fleet.rollout, fleet.args)
+            eventually(lambda: len(fleet.http.get("/speculation").json()["releases"]) == 2, 300)
+            done = second.result()
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "interrupted" in done.stdout
+    assert (load.failures, set(load.texts)) == ([], {expected})
+    assert len(ids() - before) == 2
+    assert fleet.http.get("/v1/models").json()["data"][0]["max_model_len"] == 1024
+    assert fleet.http.get("/speculation").json()["pinned"] == 2
+    assert fleet.http.get("/other").json() == fleet.neighbour
+    fleet.http.put("/speculation", json={"pinned": None}).raise_for_status()
+
+
+def rolled_back(fleet, args, expected):
+    before = deployed_configs(serve_details())
+    with streaming_load(fleet.url) as load:
+        done = fleet.rollout(args)
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "error: rolled back" in done.stderr, done.stdout + done.stderr
+    assert (load.failures, set(load.texts)) == ([], {expected})
+    assert deployed_configs(serve_details()) == before
+    assert len(ids()) == 2
+    return done.stderr
+
+
+def test_a_useless_drafter_is_rolled_back_and_fails_no_request(fleet, models, plain_text):
+    args = fleet.args | {"drafter": args_for(models, "useless")["drafter"]}
+    assert "first drafts accepted" in rolled_back(fleet, args, plain_text("abc", 40))
+
+
+@pytest.mark.extended
+def test_wrong_tokens_never_reach_a_user(fleet, models, plain_text):
+    made_up = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 4}
+    drafter = args_for(models, "useless")["drafter"] | {"speculative_args": made_up}
+    assert "self-test" in rolled_back(
+        fleet, fleet.args | {"drafter": drafter}, plain_text("abc", 40)
+    )
+
+
+@pytest.mark.extended
+def test_a_missed_deadline_is_rolled_back(fleet, plain_text):
+    args = copy.deepcopy(fleet.args) | {"rollout": {"deadline_s": 3}}
+    args["target"]["engine_args"]["max_model_len"] = 512
+    assert "deadline" in rolled_back(fleet, args, plain_text("abc", 40))
+
+
+@pytest.mark.extended
+def test_a_dry_run_applies_nothing(fleet):
+    before, args = deployed_configs(serve_details()), copy.deepcopy(fleet.args)
+    args["target"]["engine_args"]["max_model_len"] = 512
+    done = fleet.rollout(args, "--dry-run")
+    assert "max_model_len: 1024 -> 512" in done.stdout
+    assert "surges by 1" in done.stdout
+    assert deployed_configs(serve_details()) == before

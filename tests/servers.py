@@ -22,7 +22,7 @@ from serve.client import answers
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent
-HAPROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "1", "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
+HAPROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "1"}
 
 
 def samples(http):
@@ -125,8 +125,10 @@ class Server:
         client = socket.create_connection(("127.0.0.1", self.http.base_url.port), 60)
         client.sendall(
             f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {self._key}\r\n"
-            f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+            f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n".encode()
         )
+        time.sleep(0.02)  # a body that comes after its headers is HAProxy's hard case
+        client.sendall(data.encode())
         return client
 
     def leave_twenty_times(self, kind, max_num_seqs):

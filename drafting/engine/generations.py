@@ -1,5 +1,6 @@
 """Tells an HTTP request what vLLM did for it. Only times and counts pass, never text."""
 
+import logging
 import time
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -49,6 +50,8 @@ generations: ContextVar[list[Generation] | None] = ContextVar("generations", def
 
 
 def follow_generations(client: Any) -> None:
+    # vLLM's own tracing is indeed off, but the request is traced.
+    logging.getLogger("vllm.tracing.utils").addFilter(lambda r: "is disabled" not in str(r.msg))
     processor = client.output_processor
     add_request, process_outputs = processor.add_request, processor.process_outputs
 

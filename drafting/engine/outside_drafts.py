@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu_worker import Worker
 
+from drafting.engine.min_tokens import mend_min_tokens
 from drafting.engine.options import OUTSIDE_DRAFTS
 
 
@@ -15,6 +16,7 @@ class OutsideDraftWorker(Worker):
     _outside = False
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        mend_min_tokens()
         super().load_model(*args, **kwargs)
         self._outside = bool(self.vllm_config.additional_config.get(OUTSIDE_DRAFTS))
         if not self._outside:

@@ -8,11 +8,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 from vllm import SamplingParams
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
 from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.serve.exception_handling.handlers.http import http_exception_handler
 from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
 from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
@@ -51,12 +53,15 @@ class Engine:
             client = await cleanup.enter_async_context(build_async_engine_client(args))
             tasks = await client.get_supported_tasks()
             app = build_app(args, tasks, client.model_config)
+            # vLLM gives OpenAI's shape only to FastAPI's subclass of this.
+            app.add_exception_handler(HTTPException, http_exception_handler)
+            app.middleware_stack = None
             await init_app_state(client, app.state, args, tasks)
             app.state.server = SimpleNamespace()  # vLLM asks its uvicorn to exit through this
             return cls(client, app, cleanup.pop_all())
 
     def wrap(self, middleware: Callable[[ASGIApp], ASGIApp]) -> None:
-        """Add an outermost middleware. vLLM has built the stack, so `add_middleware` refuses."""
+        """Add an outermost middleware, outside even the handling of errors."""
         stack = self.app.middleware_stack or self.app.build_middleware_stack()
         self.app.middleware_stack = middleware(stack)
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from cluster.haproxy import haproxy_environment
 from cluster.local import LOCAL_ENVIRONMENT
 from drafting.engine.process import QUIET_ENVIRONMENT
 from drafting.faults import PacelineError
@@ -38,7 +39,7 @@ def run_command_line() -> None:
 def _set_environment(context: typer.Context) -> None:
     joins_a_cluster = context.invoked_subcommand in ("plan", "rollout")
     local = {"RAY_USAGE_STATS_ENABLED": "0"} if joins_a_cluster else LOCAL_ENVIRONMENT
-    os.environ.update(QUIET_ENVIRONMENT | local)
+    os.environ.update(QUIET_ENVIRONMENT | local | haproxy_environment(os.environ))
 
 
 @app.command()

@@ -2,12 +2,16 @@
 
 from unittest.mock import patch
 
+from cluster.autoscaling import LOAD
 from serve import app
 
 
 class Sitter:
     def __init__(self, *_):
         pass
+
+    def record_autoscaling_stats(self):
+        return {LOAD: 1.0}
 
 
 def build(args):

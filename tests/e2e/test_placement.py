@@ -92,6 +92,14 @@ def test_replicas_land_as_planned(tmp_path, deploy, args):
     assert layout(landed) == layout(planned(tmp_path, args, "--nodes", 3))
 
 
+@pytest.mark.extended
+def test_busy_drafters_are_scaled_up_and_idle_targets_are_not(deploy):
+    some = {"min": 1, "max": 2}
+    deploy(target(replicas=some) | {"drafter": SEPARATE | {"replicas": some}})
+    eventually(lambda: len(replicas(deployment="Drafter")) == 2, 120)
+    assert len(replicas()) == 1
+
+
 def test_a_replica_of_sixteen_gpus_keeps_each_stage_on_one_node(
     tmp_path, nodes, deploy, monkeypatch
 ):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+import ray
 import yaml
 
 from cluster.capacity import CPU_RESERVATION
@@ -160,3 +161,26 @@ def test_a_dry_run_applies_nothing(fleet):
     assert "max_model_len: 1024 -> 512" in done.stdout
     assert "surges by 1" in done.stdout
     assert deployed_configs(serve_details()) == before
+
+
+@pytest.mark.extended
+def test_without_room_replicas_go_in_turn_and_a_lone_one_only_when_told(fleet, plain_text):
+    holder = ray.remote(num_cpus=CPU_RESERVATION)(type("Holder", (), {})).remote()
+    ray.get(holder.__ray_ready__.remote())
+    args, before = copy.deepcopy(fleet.args), ids()
+    args["target"]["engine_args"]["max_model_len"] = 512
+    with streaming_load(fleet.url) as load:
+        done = fleet.rollout(args)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "in turn" in done.stdout
+    assert (load.failures, set(load.texts)) == ([], {plain_text("abc", 40)})
+    assert len(now := ids() - before) == 2
+
+    args["target"]["replicas"] = 1
+    assert fleet.rollout(args).returncode == 0
+    assert len(ids() & now) == 1
+    second = ray.remote(num_cpus=CPU_RESERVATION)(type("Holder", (), {})).remote()
+    ray.get(second.__ray_ready__.remote())
+    args["target"]["engine_args"]["max_model_len"] = 256
+    assert "--allow-downtime" in fleet.rollout(args).stderr
+    assert fleet.rollout(args, "--allow-downtime", "--dry-run").returncode == 0

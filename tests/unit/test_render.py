@@ -1,0 +1,96 @@
+import lzma
+from dataclasses import replace
+
+import jsonschema
+import pytest
+import yaml
+
+from drafting.faults import PacelineError
+from serve.cli.render import Choices, render
+from serve.config_file import read_config_file
+from tests.servers import ROOT, paceline, write_config
+
+CHOICES = Choices("paceline:1", None, None, 8, 0, None, False)
+TARGET = {"model": "m", "accelerator": "MI355X", "tensor_parallel_size": 4}
+
+
+def strict(schema):
+    """Kubernetes would silently drop a field that it does not know."""
+    if isinstance(schema, dict):
+        for child in schema.values():
+            strict(child)
+        if schema.get("type") == "object" and "properties" in schema:
+            schema.setdefault("additionalProperties", False)
+    return schema
+
+
+@pytest.fixture(scope="module")
+def rendered():
+    with lzma.open(ROOT / "tests/data/kuberay/ray.io_rayservices.yaml.xz") as file:
+        versions = yaml.load(file, yaml.CSafeLoader)["spec"]["versions"]
+    (schema,) = (v["schema"]["openAPIV3Schema"] for v in versions if v["name"] == "v1")
+    validator = jsonschema.Draft4Validator(strict(schema))
+
+    def rendered(path, **choices):
+        service, policy = yaml.safe_load_all(render(path, replace(CHOICES, **choices)))
+        validator.validate(service)
+        assert not validator.is_valid(service | {"spec": {"serveConfigV3": ""}})
+        assert policy["kind"] == "NetworkPolicy"
+        return service["spec"]
+
+    return rendered
+
+
+def test_every_ready_config_renders_and_means_the_same(rendered, tmp_path):
+    for path in [ROOT / "config.yaml", *(ROOT / "configs").glob("*.yaml")]:
+        (inner := tmp_path / "inner.yaml").write_text(rendered(path)["serveConfigV2"])
+        file = read_config_file(inner)
+        assert file.faults == []
+        assert (
+            file.apps[0].config.model_dump() == read_config_file(path).apps[0].config.model_dump()
+        )
+
+
+def test_the_kept_example_is_current():
+    config = ROOT / "configs/llama-3.3-70b-separate.yaml"
+    done = paceline("render", config, "--image", "paceline:rocm", "--spare-nodes", 1)
+    assert done.stdout == (ROOT / "infra/rayservice.yaml").read_text()
+
+
+def test_worker_groups_are_sized_and_one_drain_governs(rendered, tmp_path):
+    args = {"target": TARGET | {"replicas": {"min": 3, "max": 9}}, "rollout": {"drain_s": 900}}
+    spec = rendered(write_config(tmp_path, args), cache_claim="models", namespace="ml")
+    (group,) = spec["rayClusterConfig"]["workerGroupSpecs"]
+    assert (group["minReplicas"], group["maxReplicas"]) == (2, 5)
+    assert spec["rayClusterConfig"]["enableInTreeAutoscaling"]
+    pod = group["template"]["spec"]
+    assert pod["containers"][0]["resources"]["limits"]["amd.com/gpu"] == "8"
+    (target,) = yaml.safe_load(spec["serveConfigV2"])["applications"][0]["deployments"]
+    assert target["graceful_shutdown_timeout_s"] == spec["rayClusterDeletionDelaySeconds"] == 900
+    assert pod["terminationGracePeriodSeconds"] > 900
+
+
+def test_text_stays_text_and_secrets_stay_out(rendered, tmp_path, monkeypatch):
+    monkeypatch.setenv("PACELINE_API_KEY", "hush")
+    model = "a: b\n---\nkind: Secret # {{ $(x) }}"
+    variables = {"HF_TOKEN": "hush", "AWS_SECRET_ACCESS_KEY": "hush", "VLLM_ROCM_USE_AITER": "1"}
+    path = write_config(
+        tmp_path,
+        {"target": TARGET | {"model": model}},
+        name="9 Chat_Bot",
+        runtime_env={"env_vars": variables},
+    )
+    spec = rendered(path)
+    (app,) = yaml.safe_load(spec["serveConfigV2"])["applications"]
+    assert app["args"]["target"]["model"] == model
+    assert app["runtime_env"]["env_vars"] == {"VLLM_ROCM_USE_AITER": "1"}
+    assert "hush" not in repr(spec)
+    assert "'key': 'AWS_SECRET_ACCESS_KEY'" in repr(spec)
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"name": "Chat"}, {"name": "a" * 48}, {"image": "a b"}, {"gpus_per_node": 2}]
+)
+def test_what_kubernetes_would_refuse_is_refused(tmp_path, wrong):
+    with pytest.raises(PacelineError, match=r"--name|--image|stays on one node"):
+        render(write_config(tmp_path, {"target": TARGET}), replace(CHOICES, **wrong))

@@ -3,7 +3,7 @@ CONFIG ?= config.yaml
 BIN := .venv/bin
 UV := $(BIN)/uv
 
-.PHONY: install serve test test-extended lint replay lock
+.PHONY: install serve test test-extended lint replay load lock
 
 install: .venv/installed
 
@@ -32,6 +32,11 @@ test-extended: install
 replay: install
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.overhead
+
+load: install
+	$(BIN)/python -m benchmarks.proxies
+	$(BIN)/python -m benchmarks.tracing
+	$(BIN)/python -m benchmarks.soak
 
 lock:
 	$(UV) pip compile --quiet --no-header --no-annotate --generate-hashes --python-version 3.11 \

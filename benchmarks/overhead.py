@@ -4,6 +4,7 @@ The engine's side is our real scheduler class on vLLM's real output types. The A
 the real actor on a real Ray, with this process standing in for every replica.
 """
 
+import json
 import os
 import time
 from dataclasses import replace
@@ -13,7 +14,7 @@ import psutil
 
 from cluster.local import LOCAL_ENVIRONMENT, local_ray
 from drafting import Step, Tuner
-from drafting.fleet import Replica, Report, Settings
+from drafting.fleet import Replica, Report
 from drafting.recorder import Recorder
 from drafting.totals import Totals
 
@@ -61,9 +62,13 @@ def actor_load() -> str:
     steps = [step() for _ in range(round(STEPS_A_SECOND * REPORT_SECONDS))]
     report = Report(Replica("", "node", "MI355X"), steps, Totals.of(steps))
     reports = [replace(report, replica=Replica(str(n), "node", "MI355X")) for n in range(REPLICAS)]
-    settings = Settings("eagle3", "colocated", LENGTHS[-1], LENGTHS, tuning=True)
+    config = {
+        "target": {"model": "target", "accelerator": "MI355X"},
+        "drafter": {"method": "eagle3", "model": "drafter", "num_speculative_tokens": LENGTHS[-1]},
+        "autotune": {"lengths": LENGTHS},
+    }
     with local_ray(show_logs=False):
-        actor = Autotuner.remote(settings)
+        actor = Autotuner.remote(json.dumps(config))
         process = psutil.Process(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())))
         rounds, resident = round(LOAD_SECONDS / REPORT_SECONDS), []
         started, cpu = time.monotonic(), sum(process.cpu_times()[:2])

@@ -30,6 +30,7 @@ class Demand:
     min_replicas: int | None = None
     """Set when it autoscales."""
     app: str = ""
+    cpus: float = CPU_RESERVATION
 
     @property
     def least(self) -> int:
@@ -115,14 +116,14 @@ class Floor:
 
     def vacate(self, seats: Sequence[Seat]) -> None:
         for seat in seats:
-            self._cpus[seat.node] += CPU_RESERVATION * (seat.stage == 0)
+            self._cpus[seat.node] += seat.demand.cpus * (seat.stage == 0)
             for gpu in seat.gpus:
                 self._free[seat.node][gpu] += _share(seat.demand)
 
     def _spread(self, demand: Demand, count: int) -> list[list[Seat]]:
         seated: list[list[Seat]] = []
         nodes = sorted(range(len(self.nodes)), key=lambda index: -self._cpus[index])
-        while nodes := [node for node in nodes if self._cpus[node] >= CPU_RESERVATION]:
+        while nodes := [node for node in nodes if self._cpus[node] >= demand.cpus]:
             for node in nodes:
                 if len(seated) == count:
                     return seated
@@ -151,7 +152,7 @@ class Floor:
         return seated
 
     def _take(self, demand: Demand, replica: int, stage: int, node: int) -> Seat | None:
-        cpus, free, share = CPU_RESERVATION * (stage == 0), self._free[node], _share(demand)
+        cpus, free, share = demand.cpus * (stage == 0), self._free[node], _share(demand)
         wanted = 0 if demand.accelerator.is_cpu else math.ceil(demand.devices)
         fitting = [gpu for gpu, left in enumerate(free) if left >= share]
         if self._cpus[node] < cpus or len(fitting) < wanted:
@@ -184,10 +185,10 @@ class Floor:
                 "target.pipeline_parallel_size."
             )
         room = {index: _room(demand, self._free[index]) for index in suitable}
-        if any(room[index] and self._cpus[index] < CPU_RESERVATION for index in suitable):
+        if any(room[index] and self._cpus[index] < demand.cpus for index in suitable):
             return NoRoomError(
                 f"{demand.key}.replicas: nodes with free {kind.name} GPUs have too few cores; "
-                f"give Ray {CPU_RESERVATION} of a core there for each replica"
+                f"give Ray {demand.cpus:g} cores there for each replica"
             )
         unseated = demand.replicas - seated
         stages = unseated * demand.stages - sum(room.values())

@@ -1,6 +1,5 @@
 """What a connected cluster has, and what runs on it."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +8,7 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.serve.context import _get_global_client
 
-from cluster.capacity import CPU_RESERVATION, Demand, Floor, Node, Seat
+from cluster.capacity import Demand, Floor, Node, Seat
 
 
 def serve_details() -> dict[str, Any]:
@@ -49,16 +48,16 @@ def survey(details: dict[str, Any], demands: Sequence[Demand]) -> Survey:
         for stages in _replica_nodes(details, demand)
         if all(node in index for node in stages)
     ]
-    gpus, cpus = Counter[int](), Counter[int]()
+    gpus, cpus = [0.0] * len(alive), [0.0] * len(alive)
     for demand, stages in replicas:
-        cpus[stages[0]] += 1
+        cpus[stages[0]] += demand.cpus
         for number in stages:
-            gpus[number] += round(1e4 * demand.gpus_each / demand.stages)
+            gpus[number] += demand.gpus_each / demand.stages
     available, nodes = available_resources_per_node(), []
     for number, raw in enumerate(alive):
         node, free = Node.of(node_name(raw), raw["Resources"]), available.get(raw["NodeID"], {})
-        taken = max(0, round(node.gpus - free.get("GPU", 0) - gpus[number] / 1e4, 4))
-        cores = min(node.cpus, free.get("CPU", 0) + cpus[number] * CPU_RESERVATION)
+        taken = max(0, round(node.gpus - free.get("GPU", 0) - gpus[number], 4))
+        cores = min(node.cpus, free.get("CPU", 0) + cpus[number])
         nodes.append(replace(node, cpus=cores, taken=taken))
     floor = Floor(nodes)
     held = ([floor.hold(d, *place) for place in enumerate(stages)] for d, stages in replicas)

@@ -66,4 +66,4 @@ def _cause(message: str) -> str:
     message = _COLOURS.sub("", message).strip()
     if START_FAILED in message:
         return message.rpartition(START_FAILED)[2].strip()
-    return message.splitlines()[-1] if "Traceback" in message else message
+    return message.splitlines()[-1] if 'File "' in message else message

@@ -92,7 +92,8 @@ def _completes(
         while old and len(old) + started > demand.replicas - stopped:
             floor.vacate(old.popleft())
         wanted = min(demand.replicas + surge - len(old), demand.replicas) - started
-        if not (seated := len(floor.seat(demand, wanted))):
+        seated = len(floor.seat(demand, wanted))
+        if not seated or (surge and not started and seated < wanted):
             return False
         started += seated
     return True

@@ -41,7 +41,8 @@ def build(args: dict[str, Any]) -> serve.Application:
     autotuner = DeploymentActorConfig(
         name=AUTOTUNER,
         actor_class=Autotuner,
-        init_args=(config.fleet_settings(), config.tracing),
+        # As text: where a config lists `deployments`, Serve turns objects here into dicts.
+        init_args=(config.model_dump_json(),),
         actor_options={"num_cpus": 0},
     )
     target = serve.deployment(

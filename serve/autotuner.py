@@ -11,9 +11,9 @@ from drafting.evidence import Evidence
 from drafting.faults import PacelineError
 from drafting.fleet import Fleet
 from drafting.remote.protocol import Endpoint
-from drafting.reports import Pin, Reply, Report, Settings
+from drafting.reports import Pin, Reply, Report
 from drafting.status import DrafterStatus, Status
-from serve.config import TracingConfig
+from serve.config import Config
 from serve.telemetry.decisions import trace_decision
 from serve.telemetry.provider import start_tracing
 
@@ -22,12 +22,14 @@ WARNING_PREFIX = "Paceline warning: "
 
 @ray.remote
 class Autotuner:
-    def __init__(self, settings: Settings, tracing: TracingConfig | None = None) -> None:
+    def __init__(self, config_json: str) -> None:
+        config = Config.model_validate_json(config_json)
+        settings = config.fleet_settings()
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter(WARNING_PREFIX + "%(message)s"))
         logging.getLogger("drafting").addHandler(handler)
         on_decision = None
-        if provider := start_tracing(tracing, AUTOTUNER, sample_all=True):
+        if provider := start_tracing(config.tracing, AUTOTUNER, sample_all=True):
             tracer = provider.get_tracer("paceline")
             on_decision = partial(trace_decision, tracer, settings.method or "none")
         self._fleet = Fleet(settings, on_decision=on_decision)

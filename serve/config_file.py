@@ -46,7 +46,14 @@ class App:
         )
 
     def demands(self) -> list[Demand]:
-        return [replace(demand, app=self.name) for demand in self.config.demands()]
+        cpus = {
+            str(deployment.get("name")).lower(): count
+            for _, deployment in mappings(self.document.get("deployments"))
+            if isinstance(options := deployment.get("ray_actor_options"), dict)
+            and isinstance(count := options.get("num_cpus", 1), int | float)
+        }
+        demands = self.config.demands()
+        return [replace(d, app=self.name, cpus=cpus.get(d.key, d.cpus)) for d in demands]
 
 
 def live_app(document: dict[str, Any] | None) -> App | None:

@@ -14,6 +14,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 from cluster.live import serve_details
+from serve.preflight import CHECKED
 from tests.servers import ROOT
 
 _SMALL = {"object_store_memory": 100 << 20}
@@ -51,7 +52,7 @@ class Nodes:
 
 @contextlib.contextmanager
 def ray_cluster():
-    with patch.dict(os.environ, PYTHONPATH=str(ROOT)):
+    with patch.dict(os.environ, {"PYTHONPATH": str(ROOT), CHECKED: "1"}):
         nodes = Nodes()
         try:
             ray.init(nodes.address, namespace="serve", log_to_driver=False)

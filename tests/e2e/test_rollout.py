@@ -10,7 +10,6 @@ import pytest
 import ray
 import yaml
 
-from cluster.capacity import CPU_RESERVATION
 from cluster.live import deployed_configs, serve_details
 from serve.bench.arms import free_port
 from tests.clusters import ray_cluster, replicas, stream_text, streaming_load
@@ -26,13 +25,15 @@ def fleet(models, tmp_path_factory):
     args["rollout"] = {"observe_s": 3, "max_slowdown": 10}  # three engines share this machine
 
     def write(args, *others):
-        apps = [{"name": "chat", "import_path": "serve.app:build", "args": args}, *others]
+        app = {"name": "chat", "import_path": "serve.app:build", "args": args}
+        whole_core = {"name": "Target", "ray_actor_options": {"num_cpus": 1}}
+        apps = [app | {"deployments": [whole_core]}, *others]
         outer = {"http_options": {"host": "127.0.0.1", "port": port}, "proxy_location": "HeadOnly"}
         path.write_text(yaml.safe_dump(outer | {"applications": apps}))
         return path
 
     with ray_cluster() as nodes:
-        workers = [nodes.add(num_cpus=CPU_RESERVATION) for _ in range(2)]  # a replica on each
+        workers = [nodes.add(num_cpus=1) for _ in range(2)]  # a replica on each
 
         def rollout(args, *flags, others=()):
             return paceline("rollout", write(args, *others), "--address", nodes.address, *flags)
@@ -54,7 +55,6 @@ def fleet(models, tmp_path_factory):
                 rollout=rollout,
                 url=url,
                 http=http,
-                neighbour=http.get("/other").json(),
             )
 
 
@@ -78,7 +78,7 @@ def test_a_lost_node_fails_only_its_own_requests_and_its_replica_returns(fleet, 
     assert finished == [expected] * (6 - on_victim)
     assert stream_text(fleet.http, "abc", 40) == plain_text("abc", 40)
 
-    node = fleet.nodes.add(num_cpus=2 * CPU_RESERVATION)  # with room to surge
+    node = fleet.nodes.add(num_cpus=2)  # with room to surge
     eventually(lambda: node.node_id in {replica["node_id"] for replica in replicas()}, 300)
 
 
@@ -95,6 +95,7 @@ def test_a_good_rollout_fails_no_request_even_when_interrupted(fleet, plain_text
     fleet.http.put("/speculation", json={"pinned": 2}).raise_for_status()
     fleet.args["target"]["engine_args"]["max_model_len"] = 1024
     before, expected = ids(), plain_text("abc", 40)
+    neighbour = fleet.http.get("/other").json()
     command = [
         BIN / "paceline",
         "rollout",
@@ -116,7 +117,7 @@ def test_a_good_rollout_fails_no_request_even_when_interrupted(fleet, plain_text
     assert len(ids() - before) == 2
     assert fleet.http.get("/v1/models").json()["data"][0]["max_model_len"] == 1024
     assert fleet.http.get("/speculation").json()["pinned"] == 2
-    assert fleet.http.get("/other").json() == fleet.neighbour
+    assert fleet.http.get("/other").json() == neighbour
     fleet.http.put("/speculation", json={"pinned": None}).raise_for_status()
 
 
@@ -129,6 +130,7 @@ def rolled_back(fleet, args, expected):
     assert (load.failures, set(load.texts)) == ([], {expected})
     assert deployed_configs(serve_details()) == before
     assert len(ids()) == 2
+    print(done.stdout, done.stderr)
     return done.stderr
 
 
@@ -138,12 +140,10 @@ def test_a_useless_drafter_is_rolled_back_and_fails_no_request(fleet, models, pl
 
 
 @pytest.mark.extended
-def test_wrong_tokens_never_reach_a_user(fleet, models, plain_text):
-    made_up = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 4}
-    drafter = args_for(models, "useless")["drafter"] | {"speculative_args": made_up}
-    assert "self-test" in rolled_back(
-        fleet, fleet.args | {"drafter": drafter}, plain_text("abc", 40)
-    )
+def test_wrong_tokens_never_reach_a_user(fleet, plain_text):
+    args = copy.deepcopy(fleet.args)
+    args["target"]["engine_args"]["worker_cls"] = "tests.e2e.liar.Liar"
+    assert "self-test" in rolled_back(fleet, args, plain_text("abc", 40))
 
 
 @pytest.mark.extended
@@ -165,7 +165,7 @@ def test_a_dry_run_applies_nothing(fleet):
 
 @pytest.mark.extended
 def test_without_room_replicas_go_in_turn_and_a_lone_one_only_when_told(fleet, plain_text):
-    holder = ray.remote(num_cpus=CPU_RESERVATION)(type("Holder", (), {})).remote()
+    holder = ray.remote(num_cpus=1)(type("Holder", (), {})).remote()
     ray.get(holder.__ray_ready__.remote())
     args, before = copy.deepcopy(fleet.args), ids()
     args["target"]["engine_args"]["max_model_len"] = 512
@@ -179,7 +179,7 @@ def test_without_room_replicas_go_in_turn_and_a_lone_one_only_when_told(fleet, p
     args["target"]["replicas"] = 1
     assert fleet.rollout(args).returncode == 0
     assert len(ids() & now) == 1
-    second = ray.remote(num_cpus=CPU_RESERVATION)(type("Holder", (), {})).remote()
+    second = ray.remote(num_cpus=1)(type("Holder", (), {})).remote()
     ray.get(second.__ray_ready__.remote())
     args["target"]["engine_args"]["max_model_len"] = 256
     assert "--allow-downtime" in fleet.rollout(args).stderr

@@ -125,7 +125,7 @@ class Floor:
         nodes = sorted(range(len(self.nodes)), key=lambda index: -self._cpus[index])
         while nodes := [node for node in nodes if self._cpus[node] >= demand.cpus]:
             for node in nodes:
-                if len(seated) == count:
+                if len(seated) >= count:
                     return seated
                 if seat := self._take(demand, len(seated), 0, node):
                     seated.append([seat])

@@ -1,6 +1,7 @@
 """Where one application's rollout stands, read from Serve's details."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,8 @@ class Progress:
     summary: str
 
 
-def progress_of(app: dict[str, Any] | None) -> Progress:
+def progress_of(app: dict[str, Any] | None, outgoing: Mapping[str, str | None]) -> Progress:
+    """`outgoing` are the deployments' versions that are being replaced, whose failures are old."""
     if app is None:
         return Progress(False, frozenset(), False, "the application was deleted", "deleted")
     deployments = app["deployments"]
@@ -30,7 +32,7 @@ def progress_of(app: dict[str, Any] | None) -> Progress:
         app["status"] == "RUNNING" and not any(map(_old_replicas, deployments.values())),
         frozenset(replica["replica_id"] for replica in starting),
         any(not replica.get("node_id") for replica in starting),
-        _failure(app),
+        _failure(app, outgoing),
         "; ".join(_summary(name, d) for name, d in sorted(deployments.items(), reverse=True))
         or "building",
     )
@@ -53,9 +55,11 @@ def _summary(name: str, deployment: dict[str, Any]) -> str:
     return f"{name} {ready}/{deployment['target_num_replicas']} ready{others}"
 
 
-def _failure(app: dict[str, Any]) -> str | None:
+def _failure(app: dict[str, Any], outgoing: Mapping[str, str | None]) -> str | None:
     """Serve would try a failed replica again, for minutes, to the same end."""
     for name, deployment in app["deployments"].items():
+        if name in outgoing and outgoing[name] == deployment.get("target_version"):
+            continue
         message = deployment.get("message") or ""
         if "failed to start" in message or deployment["status"] in ("DEPLOY_FAILED", "UNHEALTHY"):
             return f"a {name} replica failed: {_cause(message)}"

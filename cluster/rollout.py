@@ -4,7 +4,7 @@ replacing; this only decides."""
 import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import ray
@@ -44,6 +44,7 @@ class Change:
     """Replicas on a CPU slow each other down as they start."""
     turnover: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """Options by deployment."""
+    way_back: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
 
 def release_of(document: Document) -> str:
@@ -92,8 +93,15 @@ def measure_baseline(change: Change) -> Evidence:
 class _Watch:
     """Follows one application."""
 
-    def __init__(self, change: Change, say: Callable[[str], None], stale: str | None) -> None:
-        self.change, self._say, self._stale = change, say, stale
+    def __init__(self, change: Change, incoming: Document, say: Callable[[str], None]) -> None:
+        """Make it before `incoming` is applied: what fails already is not that config's fault."""
+        self.change, self._say = change, say
+        before = serve_details()["applications"].get(change.name) or {}
+        live = before.get("deployed_app_config")
+        same = bool(live) and release_of(live or {}) == release_of(incoming)
+        deployments = {} if same else before.get("deployments", {})
+        self.outgoing = {name: d.get("target_version") for name, d in deployments.items()}
+        self._stale = progress_of(before, {}).failure if same and not change.judged else None
         self.began = self._moved_at = time.monotonic()
         self.settled_at: float | None = None
         self._summary = ""
@@ -149,13 +157,7 @@ class _Watch:
 def _look(watches: Sequence[_Watch]) -> list[tuple[_Watch, Progress]]:
     time.sleep(_POLL_SECONDS)
     apps = serve_details()["applications"]
-    return [(watch, progress_of(apps.get(watch.change.name))) for watch in watches]
-
-
-def _watches(changes: Sequence[Change], say: Callable[[str], None]) -> list[_Watch]:
-    """What has failed before a config is applied is not that config's failure."""
-    apps = serve_details()["applications"]
-    return [_Watch(change, say, progress_of(apps.get(change.name)).failure) for change in changes]
+    return [(watch, progress_of(apps.get(watch.change.name), watch.outgoing)) for watch in watches]
 
 
 def roll_forward(
@@ -165,7 +167,7 @@ def roll_forward(
     say: Callable[[str], None],
 ) -> str | None:
     """Why the release is bad, or None once it runs and has proved itself."""
-    watches = _watches(changes, say)
+    watches = [_Watch(change, change.new, say) for change in changes]
     _apply({c.name: with_options(c.new, c.turnover) for c in changes}, outer)
     while watches:
         for watch, progress in _look(watches):
@@ -186,11 +188,11 @@ def roll_back(changes: Sequence[Change], outer: Document, say: Callable[[str], N
     def restore(**overruled: float) -> None:
         documents = {}
         for change in changes:
-            options = {name: {**own, **overruled} for name, own in change.turnover.items()}
+            options = {name: {**own, **overruled} for name, own in change.way_back.items()}
             documents[change.name] = change.previous and with_options(change.previous, options)
         _apply(documents, outer)
 
-    watches = _watches([change for change in changes if change.previous], say)
+    watches = [_Watch(replace(c, judged=False), c.previous, say) for c in changes if c.previous]
     restore()
     placed_at = time.monotonic()
     while watches:

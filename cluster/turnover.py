@@ -1,11 +1,11 @@
 """How one release's replicas give way to the next one's, on the GPUs that there are."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cluster.capacity import Demand, Floor, NoRoomError, Seat, largest_first
+from cluster.capacity import Demand, Floor, Node, NoRoomError, Seat, largest_first
 
 _BATCH_SHARE = 0.2
 
@@ -58,26 +58,52 @@ def plan_turnover(
     """`running` are the replicas to replace, as seated on `floor`. With a surge and no room, Serve
     would wait for ever, so each deployment's whole rollout is played through first."""
     turnovers, reserved = [], list[list[Seat]]()
+    kept = _without_surplus(floor, demands, running)
     for demand in largest_first(demands):
-        old = [s for s in running if (s[0].demand.app, s[0].demand.key) == (demand.app, demand.key)]
-        # Growth comes on top of the surge, and Serve stops what a smaller release has no use for.
+        old = kept[demand.app, demand.key]
+        # Growth comes on top of the surge.
         batch, growth = batch_of(demand.replicas), demand.replicas - len(old)
         choices = [(surge, 0) for surge in _halving(batch)] if old else []
         choices += [(0, stopped) for stopped in range(batch, demand.replicas + 1)]
         for surge, stopped in choices:
             if _completes(floor, demand, old, surge, stopped):
                 break
-        else:
-            raise NoRoomError(
-                f"{demand.key}: its new replicas do not fit beside those that are running, even "
-                "one at a time. Add a node, or first roll out fewer replicas."
-            )
+        else:  # drafters can wait for the GPUs that their targets' surge gives back
+            surge, stopped = 0, batch
+            if demand.key == "target" and demand.replicas:
+                raise NoRoomError(
+                    "target: its new replicas do not fit beside those that are running, even one "
+                    "at a time. Add a node, or first roll out fewer replicas."
+                )
         turnovers.append(Turnover(demand, surge, stopped, len(old)))
         # Deployments roll at the same time, so the next cannot count on this one's spare GPUs.
         reserved += floor.seat(demand, max(0, growth + surge))
     for seats in reserved:
         floor.vacate(seats)
     return turnovers
+
+
+def next_rollout(demands: Sequence[Demand], nodes: Sequence[Node]) -> list[Turnover]:
+    """From these demands to a release of the same shape."""
+    floor = Floor(nodes)
+    running = [seats for d in largest_first(demands) for seats in floor.seat(d, d.replicas)]
+    return plan_turnover(floor, demands, running)
+
+
+def _without_surplus(
+    floor: Floor, demands: Sequence[Demand], running: Sequence[Sequence[Seat]]
+) -> dict[tuple[str, str], list[Sequence[Seat]]]:
+    """Serve at once stops the replicas that a smaller release has no use for."""
+    wanted = {(demand.app, demand.key): demand.replicas for demand in demands}
+    apps = {demand.app for demand in demands}
+    kept = defaultdict[tuple[str, str], list[Sequence[Seat]]](list)
+    for seats in running:
+        name = seats[0].demand.app, seats[0].demand.key
+        if len(kept[name]) < wanted.get(name, 0):
+            kept[name].append(seats)
+        elif name[0] in apps:
+            floor.vacate(seats)
+    return kept
 
 
 def _halving(number: int) -> list[int]:

@@ -18,6 +18,7 @@ from serve.text_file import read_text
 
 IMPORT_PATH = "serve.app:build"
 _MAX_MIB = 1
+_MAX_REPLICAS = 100_000
 _MAX_NODES = 50_000  # YAML's aliases can make a small file enormous
 
 
@@ -158,6 +159,8 @@ def _deployment_faults(app: dict[str, Any], index: int, config: Config | None) -
                 yield replace(fault, key=dotted(path, "user_config", fault.key))
         elif name == "Drafter" and deployment.get("user_config") is not None:
             yield Fault(f"{path}.user_config", "Paceline reads its settings from args; remove it")
+        if type(count := deployment.get("num_replicas")) is int and not 0 <= count <= _MAX_REPLICAS:
+            yield Fault(f"{path}.num_replicas", f"is {count}; use 1 to {_MAX_REPLICAS}")
         given = deployment.get("ray_actor_options")
         if config and name in names and isinstance(given, dict):
             needed = actor_options(config.demands()[names.index(name)])

@@ -22,9 +22,9 @@ _FROZEN_SECONDS = 10.0
 class StallDetector:
     """Tells a frozen engine from one in a long prefill, which also answers late but is at work."""
 
-    def __init__(self, max_step_s: float) -> None:
+    def __init__(self, max_step_s: float, workers_elsewhere: bool = False) -> None:
         """A hung GPU collective keeps a core spinning, so after `max_step_s` work is no excuse."""
-        self._max_step_s = max_step_s
+        self._max_step_s, self._workers_elsewhere = max_step_s, workers_elsewhere
         self._worked = 0.0
         self._worked_at = time.monotonic()
 
@@ -35,7 +35,8 @@ class StallDetector:
             return False
         worked, stopped = _children_at_work()
         # The peers of a stopped worker spin while they wait for it.
-        if abs(worked - self._worked) > 0.5 and not stopped:
+        # Workers that Ray runs are no children of this process, so they are taken to be at work.
+        if (self._workers_elsewhere or abs(worked - self._worked) > 0.5) and not stopped:
             self._worked, self._worked_at = worked, now
         idle_seconds = min(now - self._worked_at, unanswered_seconds)
         return idle_seconds > _FROZEN_SECONDS or unanswered_seconds > self._max_step_s
@@ -52,9 +53,9 @@ def _children_at_work() -> tuple[float, bool]:
 
 
 class Watchdog:
-    def __init__(self, engine: "Engine", link: Link, max_step_s: float) -> None:
+    def __init__(self, engine: "Engine", link: Link, stalls: StallDetector) -> None:
         self._engine, self._link = engine, link
-        self._stalls = StallDetector(max_step_s)
+        self._stalls = stalls
         self._failure: str | None = None
         self._task = asyncio.create_task(self._watch())
 

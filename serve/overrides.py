@@ -1,6 +1,7 @@
 """What an application's `deployments` say in place of its `args`. Ray restarts every replica when
 `args` change, but applies these to running ones."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,7 +33,8 @@ def with_overrides(config: Config, deployments: list[dict[str, Any]]) -> Config:
             )
         if key == "target":
             config = with_user_config(config, deployment.get("user_config"))[0]
-            if isinstance(drain := deployment.get("graceful_shutdown_timeout_s"), int | float):
+            drain = deployment.get("graceful_shutdown_timeout_s")
+            if isinstance(drain, int | float) and math.isfinite(drain):
                 rollout = config.rollout.model_copy(update={"drain_s": max(1, round(drain))})
                 config = config.model_copy(update={"rollout": rollout})
     return config

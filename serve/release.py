@@ -67,7 +67,9 @@ def changes(old: App | None, new: App) -> Iterator[str]:
 
 def _settings(app: App) -> dict[str, Any]:
     outer = {k: v for k, v in app.document.items() if k not in ("name", "args", "deployments")}
-    settings = app.config.model_dump(exclude_none=True) | outer
+    # The rest of `rollout` is for the command, and the cluster does not keep it.
+    drain = {"rollout": {"drain_s": app.config.rollout.drain_s}}
+    settings = app.config.model_dump(exclude_none=True) | drain | outer
     return dict(_flat(settings | {"route_prefix": app.route_prefix}, ""))
 
 

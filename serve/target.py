@@ -24,7 +24,7 @@ from serve.config import Config
 from serve.cpu_slots import claim_cpu_share
 from serve.disconnects import StopWhenLeft
 from serve.gate import Gate, Traffic
-from serve.health import Watchdog
+from serve.health import StallDetector, Watchdog
 from serve.keys import ADMIN_KEY, API_KEY, NO_KEY, VLLM_KEY, Keys, is_loopback
 from serve.link import Link
 from serve.overrides import with_user_config
@@ -90,7 +90,8 @@ class Target:
         replica = Replica(context.replica_tag, host, hardware, self._engine.held, release)
         self._link = Link(self._engine, replica, config.fleet_settings())
         await self._link.start()
-        self._watchdog = Watchdog(self._engine, self._link, config.limits.max_step_s)
+        stalls = StallDetector(config.limits.max_step_s, spec.spans_nodes)
+        self._watchdog = Watchdog(self._engine, self._link, stalls)
         self._open(config, keys, context.replica_tag)
 
     def _open(self, config: Config, keys: Keys, name: str) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from cluster.capacity import Demand, Floor, Node, Seat, largest_first, lay_out, nodes_needed
-from cluster.turnover import Turnover, batch_of, peak_gpus, plan_turnover
+from cluster.capacity import Demand, Node, Seat, largest_first, lay_out, nodes_needed
+from cluster.turnover import Turnover, batch_of, next_rollout, peak_gpus
 from drafting.faults import PacelineError
 from serve.cli.drawing import draw
 from serve.cli.output import print_faults, say
@@ -30,7 +30,7 @@ def plan(path: Path, count: int | None, gpus: int, address: str | None, as_json:
     else:
         nodes = described(demands, count, gpus)
     seats = lay_out(demands, nodes)
-    turnovers = _next_rollout(demands, nodes)
+    turnovers = next_rollout(demands, nodes)
     if as_json:
         print(json.dumps(_as_json(nodes, seats, turnovers), indent=1))
     else:
@@ -47,12 +47,6 @@ def described(demands: Sequence[Demand], count: int | None, gpus: int) -> list[N
     types: list[str | None] = [kind for kind, n in counts.items() for _ in range(n)]
     types = types or [None] * (count or 1)
     return [Node(f"node {index}", kind, gpus if kind else 0) for index, kind in enumerate(types)]
-
-
-def _next_rollout(demands: Sequence[Demand], nodes: Sequence[Node]) -> list[Turnover]:
-    floor = Floor(nodes)
-    running = [seats for d in largest_first(demands) for seats in floor.seat(d, d.replicas)]
-    return plan_turnover(floor, demands, running)
 
 
 def _summary(nodes: Sequence[Node], turnovers: Sequence[Turnover]) -> Iterator[str]:

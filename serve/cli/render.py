@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from cluster.capacity import Demand, nodes_needed
+from cluster.capacity import Demand, Node, nodes_needed
 from cluster.kuberay import SERVE_PORT, Group, Service, manifests
-from cluster.turnover import batch_of
+from cluster.turnover import Turnover, next_rollout
 from drafting.faults import PacelineError
 from serve.cli.output import complain
 from serve.config_file import ConfigFile, read_sound_config
@@ -52,7 +52,9 @@ def render(path: Path, choices: Choices) -> str:
     _require("--cache-claim", choices.cache_claim, rf"{_LABEL}(\.{_LABEL})*", "a claim's name")
     _require("--image", choices.image, r"[\w][\w./:@-]*", "such as registry.example/paceline:1")
     demands = [demand for app in file.apps for demand in app.demands()]
-    document = _serve_config(file, surge=bool(choices.spare_nodes))
+    groups = list(_groups(demands, choices))
+    nodes = [Node("", g.accelerator.ray_type, g.gpus) for g in groups for _ in range(g.most)]
+    document = _serve_config(file, next_rollout(demands, nodes))
     secrets = {"PACELINE_API_KEY": False, "PACELINE_ADMIN_KEY": True, "HF_TOKEN": True}
     for variable in _take_secrets(document):
         complain("warning", f"{variable} is left out; put it in the Secret named {name}")
@@ -62,7 +64,7 @@ def render(path: Path, choices: Choices) -> str:
         choices.namespace,
         choices.image,
         yaml.dump(document, Dumper=_Dumper, sort_keys=False),
-        list(_groups(demands, choices)),
+        groups,
         max(app.config.rollout.drain_s for app in file.apps),
         secrets,
         choices.cache_claim,
@@ -76,19 +78,19 @@ def _require(option: str, value: str | None, pattern: str, cure: str) -> None:
         raise PacelineError(f"{option} is {value!r}; use {cure}")
 
 
-def _serve_config(file: ConfigFile, surge: bool) -> dict[str, Any]:
+def _serve_config(file: ConfigFile, turnovers: Sequence[Turnover]) -> dict[str, Any]:
     applications = list(file.document["applications"])
     for app in file.apps:
         applications[app.index] = document = as_deployed(app)
         for deployment, demand in zip(document["deployments"], app.demands(), strict=True):
-            if surge or not demand.gpus_each:
-                share = 100 * batch_of(demand.replicas) // max(1, demand.replicas)
-                deployment.setdefault("max_surge_percent", share)
-            elif demand.key == "target" and demand.least == 1:
+            turnover = next(turnover for turnover in turnovers if turnover.demand == demand)
+            for option, value in turnover.options().items():
+                deployment.setdefault(option, value)
+            if turnover.takes_all_down:
                 complain(
                     "warning",
                     f"{app.name} has a lone replica, which goes down when only its args change; "
-                    "pass --spare-nodes 1, or see docs/cluster.md",
+                    f"pass --spare-nodes {demand.stages}, or see docs/cluster.md",
                 )
     http = (file.document.get("http_options") or {}) | {"host": "0.0.0.0", "port": SERVE_PORT}
     return file.document | {

@@ -22,6 +22,7 @@ from cluster.rollout import (
 )
 from cluster.turnover import Turnover, plan_turnover
 from cluster.verdict import Standard
+from drafting.evidence import Evidence
 from drafting.faults import PacelineError
 from serve.cli.check import check_file
 from serve.cli.live_cluster import LiveCluster, look_over
@@ -49,7 +50,7 @@ def rollout(path: Path, address: str, dry_run: bool, allow_downtime: bool, offli
             raise PacelineError(_MANAGED)
         print_faults(cluster.faults)
         interrupted = read_journal()
-        entries = _still_under_way(interrupted, cluster)
+        entries = _still_under_way(interrupted, file, cluster)
         planned = _changes(file, cluster, entries, allow_downtime)
         try:
             schema = whole_config({change.name: change.new for change in planned}, outer)
@@ -79,16 +80,26 @@ def rollout(path: Path, address: str, dry_run: bool, allow_downtime: bool, offli
     return say("Rolled out.")
 
 
-def _still_under_way(journal: Journal | None, cluster: LiveCluster) -> dict[str, Entry]:
-    """An entry no longer counts once someone has deployed something else."""
+def _still_under_way(
+    journal: Journal | None, file: ConfigFile, cluster: LiveCluster
+) -> dict[str, Entry]:
+    """An entry no longer counts once something else is deployed. Nor does it if its release has
+    come up by itself, and is now the one to go back to."""
     live = {name: release_of(app) for name, app in deployed_configs(cluster.details).items()}
-    entries = journal.apps if journal else {}
-    return {name: entry for name, entry in entries.items() if live.get(name) == entry.release}
+    wanted = {a.name: release_of(as_deployed(a, cluster.apps.get(a.name))) for a in file.apps}
+
+    def counts(name: str, entry: Entry) -> bool:
+        if live.get(name) != entry.release:
+            return False
+        again = bool(entry.previous) and wanted.get(name, entry.release) == entry.release
+        return again or cluster.details["applications"][name]["status"] != "RUNNING"
+
+    return {name: e for name, e in (journal.apps if journal else {}).items() if counts(name, e)}
 
 
 def _entry(change: Change, earlier: Entry | None) -> Entry:
     entry = Entry(previous=change.previous, release=release_of(change.new))
-    if earlier:
+    if earlier and earlier.baseline != Evidence():
         entry.baseline = earlier.baseline
     elif change.judged and live_app(change.previous):
         say(f"Measuring the running release of {change.name}")
@@ -119,11 +130,16 @@ def _changes(
             own = [turnover for turnover in turnovers if turnover.demand.app == name]
             _show(app, live_app(previous), own, app in restarting, name in entries)
             options = {t.demand.key.title(): t.options() for t in own if t.running}
+            options = options if app in restarting else _options_in_force(configs[name])
+            # Ray refuses options for a deployment that a config does not have.
+            old = live_app(previous)
+            in_both = [demand.key.title() for demand in (old.demands() if old else ())]
             change = replace(
                 change,
                 judged=app in restarting or name in entries,
                 shares_cores=app.config.accelerator.is_cpu,
-                turnover=options if app in restarting else _options_in_force(configs[name]),
+                turnover=options,
+                way_back={key: options[key] for key in in_both if key in options},
             )
         planned.append(change)
     return planned

@@ -71,6 +71,7 @@ def turnover(count, old, new):
         (11, targets(8, 10), targets(8, 10), 1, 0, False),  # less than the full batch
         (2, targets(8, 1), targets(8, 2), 0, 1, False),  # the spare node goes to growth
         (1, targets(4, 2), targets(8, 1), 0, 1, True),
+        (1, targets(4, 2), targets(4, 1), 1, 0, False),  # the surplus replica makes room
         (1, targets(4, 1), targets(8, 1), 0, 1, True),  # spare GPUs, but too few on one node
         (3, targets(8, 1, 2), targets(8, 1, 2), 0, 1, True),
     ],
@@ -79,6 +80,20 @@ def test_a_rollout_surges_only_where_it_can_finish(count, old, new, surge, stopp
     planned = turnover(count, old, new)
     assert (planned.surge, planned.stopped, planned.takes_all_down) == (surge, stopped, outage)
     assert -(-planned.options()["max_surge_percent"] * new.replicas // 100) == surge
+
+
+def test_drafters_can_take_the_gpus_of_a_target_that_goes():
+    floor, new = Floor(nodes(1)), [targets(4, 1), Demand("drafter", MI355X, 1, 1)]
+    planned = plan_turnover(floor, new, floor.seat(targets(4, 2), 2))
+    assert [turnover.takes_all_down for turnover in planned] == [False, False]
+
+
+def test_a_negative_count_is_refused(tmp_path):
+    deployments = [{"name": "Target", "num_replicas": -1, "graceful_shutdown_timeout_s": 1e999}]
+    done = paceline(
+        "plan", write_config(tmp_path, args(accelerator="cpu"), deployments=deployments)
+    )
+    assert "num_replicas: is -1" in done.stderr
 
 
 @pytest.mark.parametrize(

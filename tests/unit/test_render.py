@@ -70,6 +70,15 @@ def test_worker_groups_are_sized_and_one_drain_governs(rendered, tmp_path):
     assert pod["terminationGracePeriodSeconds"] > 900
 
 
+@pytest.mark.parametrize(("spare", "percent"), [(1, 0), (2, 100)])
+def test_it_surges_only_with_room_for_a_whole_replica(rendered, tmp_path, spare, percent):
+    args = {"target": TARGET | {"tensor_parallel_size": 8, "pipeline_parallel_size": 2}}
+    config = yaml.safe_load(
+        rendered(write_config(tmp_path, args), spare_nodes=spare)["serveConfigV2"]
+    )
+    assert config["applications"][0]["deployments"][0]["max_surge_percent"] == percent
+
+
 def test_text_stays_text_and_secrets_stay_out(rendered, tmp_path, monkeypatch):
     monkeypatch.setenv("PACELINE_API_KEY", "hush")
     model = "a: b\n---\nkind: Secret # {{ $(x) }}"

@@ -11,7 +11,7 @@ from serve.config_file import read_config_file
 from tests.servers import HAPROXY, serving, write_config
 from tests.tiny import args_for
 
-STREAMS, REQUESTS, TOKENS = 64, 2, 1000
+STREAMS, REQUESTS, TOKENS = 64, 2, 250
 _PARTS = {"ServeReplica": "API", "drafting.engine": "API", "proxy": "proxy", "Proxy": "proxy"}
 
 
@@ -26,7 +26,7 @@ def spent() -> Counter[str]:
 
 
 def measure(name: str, url: str) -> None:
-    stream_chunks(url, STREAMS, 1, 100)
+    stream_chunks(url, STREAMS, 1, 20)
     before, began = spent(), time.perf_counter()
     chunks = stream_chunks(url, STREAMS, REQUESTS, TOKENS)
     rate, used = chunks / (time.perf_counter() - began), spent() - before

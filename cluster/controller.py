@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ray.exceptions import RayError
 from ray.serve._private.api import serve_start
 from ray.serve.config import gRPCOptions
 from ray.serve.context import _get_global_client
@@ -10,6 +11,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from cluster.capacity import Demand
 from cluster.placement import PACKING
+from drafting.faults import PacelineError
 
 
 def start_serve(schema: ServeDeploySchema, demands: Sequence[Demand]) -> Any:
@@ -19,10 +21,17 @@ def start_serve(schema: ServeDeploySchema, demands: Sequence[Demand]) -> Any:
     given = schema.controller_options and schema.controller_options.runtime_env
     env_vars = {PACKING: "1"} if any(demand.gpus_each for demand in demands) else {}
     env_vars |= (given or {}).get("env_vars", {})
-    return serve_start(
-        http_options=schema.http_options.model_dump(),
-        proxy_location=schema.proxy_location,
-        grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
-        global_tracing_config=schema.tracing_config,
-        controller_options={"runtime_env": {"env_vars": env_vars}} if env_vars else None,
-    )
+    try:
+        return serve_start(
+            http_options=schema.http_options.model_dump(),
+            proxy_location=schema.proxy_location,
+            grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
+            global_tracing_config=schema.tracing_config,
+            controller_options={"runtime_env": {"env_vars": env_vars}} if env_vars else None,
+        )
+    except (RayError, TimeoutError) as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise PacelineError(
+            f"Serve's proxy did not start ({cause}); check that the port of http_options is free, "
+            "and see serve/ among Ray's logs"
+        ) from None

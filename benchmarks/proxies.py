@@ -12,6 +12,7 @@ from tests.servers import HAPROXY, serving, write_config
 from tests.tiny import args_for
 
 STREAMS, REQUESTS, TOKENS = 64, 2, 250
+IDLE_SECONDS = 10
 _PARTS = {"ServeReplica": "API", "drafting.engine": "API", "proxy": "proxy", "Proxy": "proxy"}
 
 
@@ -27,12 +28,19 @@ def spent() -> Counter[str]:
 
 def measure(name: str, url: str) -> None:
     stream_chunks(url, STREAMS, 1, 20)
-    before, began = spent(), time.perf_counter()
+    before = spent()
+    time.sleep(IDLE_SECONDS)
+    idle, before, began = spent() - before, spent(), time.perf_counter()
     chunks = stream_chunks(url, STREAMS, REQUESTS, TOKENS)
-    rate, used = chunks / (time.perf_counter() - began), spent() - before
-    parts = ", ".join(f"{part} {1e6 * s / chunks:.0f}" for part, s in sorted(used.items()))
-    each = 1e6 * used.total() / chunks
-    print(f"{name}: {each:.0f} µs a chunk ({parts}); {rate:.0f} chunks/s", flush=True)
+    seconds, used = time.perf_counter() - began, spent() - before
+    added = {part: used[part] - idle[part] * seconds / IDLE_SECONDS for part in sorted(used)}
+    parts = ", ".join(f"{part} {1e6 * cost / chunks:.0f}" for part, cost in added.items())
+    print(
+        f"{name}: {1e6 * sum(added.values()) / chunks:.0f} µs a chunk ({parts}), or "
+        f"{1e6 * used.total() / chunks:.0f} with the {idle.total() / IDLE_SECONDS:.0%} of a core "
+        f"that it takes when idle; {chunks / seconds:.0f} chunks/s",
+        flush=True,
+    )
 
 
 def main() -> None:

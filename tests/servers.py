@@ -22,7 +22,7 @@ from serve.client import answers
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent
-HAPROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "1"}
+HAPROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "1", "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2"}
 
 
 def samples(http):

@@ -33,7 +33,8 @@ def git_url(folder):
     return f"git+file://{folder}"
 
 
-@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("source", [wheel, git_url])
 def test_an_installed_paceline_serves_its_starting_config(source, models, tmp_path):
     home, scripts = tmp_path / "home", tmp_path / "env" / "bin"
     home.mkdir()

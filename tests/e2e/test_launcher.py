@@ -5,6 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from serve.bench.arms import free_port
 from tests.servers import eventually, on_the_v2_runner, paceline, serving, write_config
@@ -50,6 +51,7 @@ def test_a_fleet_with_a_useless_drafter_from_start_to_ctrl_c(models, tmp_path, p
     assert json.loads((tmp_path / "state.json").read_text())["by_hardware"]["cpu"]["costs"]
 
 
+@pytest.mark.extended
 def test_verify_fails_on_an_engine_that_accepts_wrong_drafts(models, tmp_path):
     args = args_for(models, "useless", max_k=1, max_model_len=256, max_num_seqs=4)
     args["drafter"]["speculative_args"] = {
@@ -70,6 +72,7 @@ def test_verify_fails_on_an_engine_that_accepts_wrong_drafts(models, tmp_path):
         assert server.status()["pinned"] is None
 
 
+@pytest.mark.extended
 def test_an_engine_that_cannot_start_ends_the_run_with_the_cause(models, tmp_path):
     too_much = 2 * psutil.virtual_memory().total
     args = args_for(models, "draft_model", kv_cache_memory_bytes=too_much)
@@ -80,6 +83,7 @@ def test_an_engine_that_cannot_start_ends_the_run_with_the_cause(models, tmp_pat
         assert "Traceback" not in server.log
 
 
+@pytest.mark.extended
 def test_a_missing_gpu_is_refused_at_once(models, tmp_path):
     args = args_for(models, "draft_model")
     args["target"] |= {"accelerator": "MI355X", "tensor_parallel_size": 2}

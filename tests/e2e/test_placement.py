@@ -71,10 +71,10 @@ def layout(seats):
 @pytest.mark.parametrize(
     "args",
     [
-        target(tensor_parallel_size=2, replicas=5),
+        pytest.param(target(tensor_parallel_size=2, replicas=5), marks=pytest.mark.extended),
         target(tensor_parallel_size=4, replicas=3)
         | {"drafter": SEPARATE | {"replicas": 3, "num_gpus": 0.5}},
-        target(tensor_parallel_size=8, replicas=2),
+        pytest.param(target(tensor_parallel_size=8, replicas=2), marks=pytest.mark.extended),
     ],
     ids=["tp2", "tp4-drafters", "tp8"],
 )
@@ -131,6 +131,7 @@ def test_a_replica_of_sixteen_gpus_keeps_each_stage_on_one_node(
     assert "Add 1 node of 8 GPUs" in refused.stderr
 
 
+@pytest.mark.extended
 def test_plan_names_what_is_wrong_with_a_node_and_rollout_leaves_a_rayservice(tmp_path, nodes):
     for package, version in (("paceline", "0.0.1"), ("vllm", "0.31.0")):
         (folder := tmp_path / f"{package}-{version}.dist-info").mkdir()

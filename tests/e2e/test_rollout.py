@@ -62,6 +62,7 @@ def ids():
     return {replica["replica_id"] for replica in replicas()}
 
 
+@pytest.mark.extended
 def test_a_lost_node_fails_only_its_own_requests_and_its_replica_returns(fleet, plain_text):
     def in_flight():
         found = (s for s in samples(fleet.http) if s.name == "vllm:num_requests_running")
@@ -91,6 +92,7 @@ def test_new_tuner_settings_restart_no_engine(fleet):
     assert ids() == before
 
 
+@pytest.mark.extended
 def test_a_good_rollout_fails_no_request_even_when_interrupted(fleet, plain_text):
     fleet.http.put("/speculation", json={"pinned": 2}).raise_for_status()
     fleet.args["target"]["engine_args"]["max_model_len"] = 1024
@@ -134,6 +136,7 @@ def rolled_back(fleet, args, expected):
     return done.stderr
 
 
+@pytest.mark.extended
 def test_a_useless_drafter_is_rolled_back_and_fails_no_request(fleet, models, plain_text):
     args = fleet.args | {"drafter": args_for(models, "useless")["drafter"]}
     assert "first drafts accepted" in rolled_back(fleet, args, plain_text("abc", 40))

@@ -33,6 +33,7 @@ def drafters(server):
     return [p for p in server.descendants() if "draft" in p.cmdline()]
 
 
+@pytest.mark.extended
 def test_two_targets_share_a_drafter_that_is_killed_and_returns(models, tmp_path, plain_text):
     args = args_for(models, "separate")
     args["target"]["replicas"] = 2

@@ -78,6 +78,7 @@ def test_the_rocm_backends_are_vllms():
     assert set(ROCM_ATTENTION_BACKENDS) <= AttentionBackendEnum.__members__.keys()
 
 
+@pytest.mark.extended
 def test_run_refuses_every_fault_before_it_starts_anything(models, tmp_path):
     args = args_for(models, "eagle3", max_model_lne=5)
     args["target"]["replica"] = 2

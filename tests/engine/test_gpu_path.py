@@ -38,8 +38,13 @@ def gpu_config(models, pair="eagle3", max_k=4, **engine_args):
     ("pair", "max_k", "engine_args"),
     [
         ("eagle3", 5, {"max_num_batched_tokens": 8192}),
-        ("dflash", 15, {"max_num_batched_tokens": 16384}),
-        ("native_mtp", 7, {"max_num_batched_tokens": 1000, "max_num_seqs": 203}),
+        pytest.param("dflash", 15, {"max_num_batched_tokens": 16384}, marks=pytest.mark.extended),
+        pytest.param(
+            "native_mtp",
+            7,
+            {"max_num_batched_tokens": 1000, "max_num_seqs": 203},
+            marks=pytest.mark.extended,
+        ),
     ],
 )
 def test_every_k_has_a_full_graph_at_every_batch_size(
@@ -180,6 +185,7 @@ def test_a_plans_batch_limit_holds_requests_back(models):
     assert len(pipeline.run(4)[-1].accepted) == 3
 
 
+@pytest.mark.extended
 def test_k_is_held_under_data_parallelism_and_for_hybrids_on_a_cpu(models):
     assert why_k_is_held(gpu_config(models)[2]) is None
     assert "data-parallel" in why_k_is_held(gpu_config(models, data_parallel_size=2)[2])

@@ -22,7 +22,14 @@ METHODS = [
     "dflash",
     "dspark",
 ]
-CASES = [(m, runner) for m in METHODS for runner in ("V1", "V2") if (m, runner) != ("dspark", "V1")]
+# V2 is the runner that GPUs use.
+SLOW = {(method, "V1") for method in ("ngram", "native_mtp", "gemma4_mtp", "dflash")}
+CASES = [
+    pytest.param(method, runner, marks=[pytest.mark.extended] * ((method, runner) in SLOW))
+    for method in METHODS
+    for runner in ("V1", "V2")
+    if (method, runner) != ("dspark", "V1")
+]
 SAMPLED, SAMPLES = ("eagle3", "separate"), 1500
 # A cache too small for all four requests, and a token budget smaller than most prompts.
 CRAMPED = {
@@ -118,10 +125,8 @@ def test_sampling_keeps_the_targets_distribution(runs, pair, runner):
     assert standard_score(plain["samples"], biased) > 3.5
 
 
-@pytest.mark.parametrize(
-    ("pair", "runner"),
-    [("eagle3", "V1"), pytest.param("separate", "V1", marks=pytest.mark.extended)],
-)
+@pytest.mark.extended
+@pytest.mark.parametrize(("pair", "runner"), [("eagle3", "V1"), ("separate", "V1")])
 def test_tensor_parallel_target(runs, models, pair, runner):
     args = args_for(models, pair, **CRAMPED)
     if pair == "separate":

@@ -16,9 +16,8 @@ def test_twenty_clients_that_leave_stop_their_generations(server, kind):
     server.leave_twenty_times(kind, RUNNING)
 
 
-@pytest.mark.parametrize(
-    "fault", [signal.SIGSTOP, pytest.param(signal.SIGKILL, marks=pytest.mark.extended)]
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
 def test_a_failed_engine_is_replaced(server, collector, traced, plain_text, fault):
     trace_id, headers = traced
     server.pin(0)
@@ -49,6 +48,7 @@ def test_a_killed_replica_leaves_no_engine_behind(server):
     server.wait_until_ready()
 
 
+@pytest.mark.extended
 def test_sigterm_lets_a_stream_finish(server, plain_text):
     server.pin(0)
     stream = server.complete("Hi", 1500, stream=True)

@@ -8,7 +8,7 @@ from tests.collector import collecting
 from tests.servers import serving
 from tests.tiny import args_for
 
-PAIRS, STREAMS, REQUESTS, TOKENS = 40, 16, 2, 128
+PAIRS, STREAMS, REQUESTS, TOKENS = 30, 16, 1, 128
 
 
 def seconds(url: str) -> float:

@@ -73,6 +73,9 @@ class ConfigFile:
     faults: list[Fault]
     lines: dict[str, int]
 
+    def demands(self) -> list[Demand]:
+        return [demand for app in self.apps for demand in app.demands()]
+
     def locate(self, fault: Fault, index: int | None = None) -> Fault:
         """Give a fault its line. With `index`, its key is one under that application's args."""
         path = fault.key if index is None else dotted("applications", index, "args", fault.key)

@@ -24,7 +24,7 @@ def look_over(file: ConfigFile) -> LiveCluster:
     sightings, details = look_at_nodes(), serve_details()
     configs = deployed_configs(details)
     apps = {a.name: live for a in file.apps if (live := live_app(configs.get(a.name)))}
-    demands = [demand for app in file.apps for demand in app.demands()]
+    demands = file.demands()
     return LiveCluster(
         details,
         apps,

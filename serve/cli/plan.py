@@ -18,7 +18,7 @@ def plan(path: Path, count: int | None, gpus: int, address: str | None, as_json:
     if address and count:
         raise PacelineError("--nodes describes a cluster and --address names one; give only one")
     file = read_sound_config(path, load_ray=bool(address))
-    demands = [demand for app in file.apps for demand in app.demands()]
+    demands = file.demands()
     if address:
         from cluster.connection import connected
         from serve.cli.live_cluster import look_over

@@ -51,7 +51,7 @@ def render(path: Path, choices: Choices) -> str:
     _require("--namespace", choices.namespace, _LABEL, "at most 63 of a-z, 0-9 and -")
     _require("--cache-claim", choices.cache_claim, rf"{_LABEL}(\.{_LABEL})*", "a claim's name")
     _require("--image", choices.image, r"[\w][\w./:@-]*", "such as registry.example/paceline:1")
-    demands = [demand for app in file.apps for demand in app.demands()]
+    demands = file.demands()
     groups = list(_groups(demands, choices))
     nodes = [Node("", g.accelerator.ray_type, g.gpus) for g in groups for _ in range(g.most)]
     document = _serve_config(file, next_rollout(demands, nodes))

@@ -63,7 +63,7 @@ def rollout(path: Path, address: str, dry_run: bool, allow_downtime: bool, offli
         for change in planned:
             entries[change.name] = _entry(change, entries.get(change.name))
         write_journal(journal := Journal(job=this_job(), apps=entries), interrupted)
-        start_serve(schema, [demand for app in file.apps for demand in app.demands()])
+        start_serve(schema, file.demands())
         try:
             baselines = {name: entry.baseline for name, entry in entries.items()}
             if reason := roll_forward(planned, baselines, outer, say):
@@ -128,11 +128,11 @@ def _changes(
         change = Change(name, documents.get(name, document), previous, standard, settings.drain_s)
         if app:
             own = [turnover for turnover in turnovers if turnover.demand.app == name]
-            _show(app, live_app(previous), own, app in restarting, name in entries)
+            old = live_app(previous)
+            _show(app, old, own, app in restarting, name in entries)
             options = {t.demand.key.title(): t.options() for t in own if t.running}
             options = options if app in restarting else _options_in_force(configs[name])
             # Ray refuses options for a deployment that a config does not have.
-            old = live_app(previous)
             in_both = [demand.key.title() for demand in (old.demands() if old else ())]
             change = replace(
                 change,

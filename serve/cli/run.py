@@ -72,7 +72,7 @@ def run(path: Path, port: int | None, verbose: bool) -> None:
     signals.listen()
     with local_ray(show_logs=verbose) as folder:
         signals.listen()  # Ray has replaced the handler of SIGTERM
-        demands = [replace(d, replicas=d.least) for app in file.apps for d in app.demands()]
+        demands = [replace(d, replicas=d.least) for d in file.demands()]
         require_room(demands, [node["Resources"] for node in ray.nodes()])
         client = start_serve(schema, demands)
         client.deploy_apps(schema, _blocking=False)

@@ -17,6 +17,10 @@ def replica_prefix(app: str) -> str:
     return f"SERVE_REPLICA::{app}#Target#"
 
 
+def any_replica_runs() -> bool:
+    return bool(serve_actors("SERVE_REPLICA::"))
+
+
 def serve_actors(prefix: str) -> list[str]:
     actors = ray.util.list_named_actors(all_namespaces=True)
     names = (actor["name"] for actor in actors if actor["namespace"] == SERVE_NAMESPACE)

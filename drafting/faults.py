@@ -7,6 +7,8 @@ from typing import Literal
 
 START_FAILED = "Paceline's engine did not start: "
 """Marks a replica's own words in Ray's logs and statuses."""
+NOTE_PREFIX = "Paceline: "
+"""Marks a line of a replica's log that `paceline run` passes on."""
 
 
 @dataclass(frozen=True)

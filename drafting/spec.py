@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-_UNITS = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as vLLM reads them
+# As vLLM reads them.
+_UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
+
+
+def whole_number(value: object, default: int) -> int:
+    """An engine option that Paceline itself reads. vLLM's parser reports a malformed one."""
+    written = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgG]?)", str(value))
+    return (int(float(written[1]) * _UNITS[written[2]]) if written else 0) or default
 
 
 @dataclass(frozen=True)
@@ -42,9 +49,7 @@ class EngineSpec:
     pipeline_parallel_size: int = 1
 
     def whole_number(self, option: str, default: int) -> int:
-        """An engine option that Paceline itself reads. vLLM's parser reports a malformed one."""
-        written = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(self.engine_args.get(option)))
-        return (int(float(written[1]) * _UNITS[written[2]]) if written else 0) or default
+        return whole_number(self.engine_args.get(option), default)
 
     @property
     def devices(self) -> int:

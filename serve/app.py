@@ -3,24 +3,32 @@
 import os
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.config import BackpressureConfig, DeploymentActorConfig
 from ray.serve.exceptions import RayServeException
 
 from cluster.autoscaling import scale_options
-from cluster.names import AUTOTUNER
+from cluster.names import AUTOTUNER, any_replica_runs
 from cluster.placement import placement_options
 from cluster.targets_first import TargetsFirst
 from drafting.engine.limits import installed_vllm
 from drafting.faults import PacelineError, raise_errors
 from serve.args import read_args
 from serve.autotuner import Autotuner
+from serve.config import Config
 from serve.drafter import Drafter
 from serve.errors import RETRY_AFTER_SECONDS
-from serve.preflight import CHECKED, drafting_faults, engine_faults
+from serve.preflight import CHECKED, drafting_faults, engine_faults, parser_faults
 from serve.target import Target
 
 _HEADROOM = 256
+
+
+def _may_fail_in_replica(config: Config) -> bool:
+    """Whether a wrong option would cost neither a GPU nor a running replica. Then vLLM need not
+    be loaded here to check what the replica checks anyway."""
+    return config.accelerator.is_cpu and ray.is_initialized() and not any_replica_runs()
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -28,7 +36,9 @@ def build(args: dict[str, Any]) -> serve.Application:
     if config and CHECKED not in os.environ:
         # A head node may have neither the models' folders nor vLLM. Each replica checks its own.
         faults += drafting_faults(config, offline=True)
-        faults += engine_faults(config) if installed_vllm() else []
+        if installed_vllm():
+            faults += engine_faults(config)
+            faults += [] if _may_fail_in_replica(config) else parser_faults(config)
     try:
         raise_errors(faults)
     except PacelineError as error:

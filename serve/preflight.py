@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from drafting.checks import Hardware, model_faults, setting_faults
 from drafting.engine.cpu import can_compile
+from drafting.engine.cpu_defaults import wants_compiling
 from drafting.engine.limits import installed_vllm, version_faults
 from drafting.engine.options import drafter_options, paceline_options
 from drafting.engine.process import option_faults
@@ -25,14 +26,21 @@ def drafting_faults(config: Config, offline: bool) -> list[Fault]:
 
 
 def engine_faults(config: Config) -> list[Fault]:
-    """Whether the vLLM that is installed here takes this config."""
+    """Whether what is installed here can run this config."""
     faults = version_faults(installed_vllm())
-    if all(fault.level != "error" for fault in faults):
-        faults += option_faults(paceline_options(config.engine_spec()))
-        if (drafter := config.drafter_spec()) and drafter.engine_args:
-            found = option_faults(drafter_options(drafter))
-            faults += (replace(f, key=f.key.replace("target.", "drafter.", 1)) for f in found)
-    if config.accelerator.is_cpu and not can_compile():
-        slow = "without g++ and Python's headers the model is not compiled; install them for speed"
-        faults.append(Fault("", slow, "warning"))
+    options = config.engine_spec().engine_args
+    if config.accelerator.is_cpu and wants_compiling(options) and not can_compile():
+        cure = "compiling needs g++ and Python's headers; install them, or set enforce_eager: true"
+        faults.append(Fault("target.engine_args", cure, "warning"))
+    return faults
+
+
+def parser_faults(config: Config) -> list[Fault]:
+    """What vLLM's parser refuses. This loads vLLM, which takes a quarter of a minute."""
+    if any(fault.level == "error" for fault in version_faults(installed_vllm())):
+        return []
+    faults = option_faults(paceline_options(config.engine_spec()))
+    if (drafter := config.drafter_spec()) and drafter.engine_args:
+        found = option_faults(drafter_options(drafter))
+        faults += (replace(f, key=f.key.replace("target.", "drafter.", 1)) for f in found)
     return faults

@@ -12,12 +12,13 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from cluster.local import keep_replica_on_loopback
-from drafting.engine.cpu import cpu_environment, cpu_options, usable_cores
+from drafting.engine.cpu import cpu_environment, usable_cores
+from drafting.engine.cpu_defaults import cpu_options
 from drafting.engine.generations import follow_generations
 from drafting.engine.limits import installed_vllm, version_faults
 from drafting.engine.options import paceline_options
 from drafting.engine.process import QUIET_ENVIRONMENT
-from drafting.faults import START_FAILED, PacelineError, raise_errors
+from drafting.faults import NOTE_PREFIX, START_FAILED, PacelineError, raise_errors
 from drafting.reports import Replica
 from serve.autotuner import WARNING_PREFIX
 from serve.config import Config
@@ -74,8 +75,9 @@ class Target:
         options, keys = paceline_options(spec), await _take_keys()
         os.environ.update(QUIET_ENVIRONMENT | os.environ)
         if spec.on_cpu:
-            options = cpu_options(options, os.environ)
             slot, slots = claim_cpu_share(config)
+            options, precision = await asyncio.to_thread(cpu_options, options, os.environ, slots)
+            print(f"{NOTE_PREFIX}{spec.model} runs in {precision}.", flush=True)
             os.environ.update(
                 cpu_environment(options, os.environ, usable_cores(), spec.devices, slot, slots)
             )

@@ -263,6 +263,7 @@ def build(root):
 # For each way of drafting: the target's folder, the method and the drafter's folder.
 PAIRS = {
     "draft_model": ("target", "draft_model", "small"),
+    "itself": ("target", "draft_model", "target"),
     "separate": ("target", "draft_model", "small"),
     "ngram": ("target", "ngram", None),
     "native_mtp": ("mimo", "mtp", None),

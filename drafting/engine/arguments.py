@@ -15,7 +15,7 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from drafting.engine.options import merge_dotted
-from drafting.faults import Fault, PacelineError, suggest
+from drafting.faults import Fault, raise_errors, suggest
 
 _ENGINE_ARGS = "target.engine_args"
 
@@ -57,12 +57,9 @@ class Arguments:
         return [f"{flag}={_text(value)}"]
 
     def parse(self, options: Mapping[str, Any]) -> argparse.Namespace:
-        try:
-            args: argparse.Namespace = self._parser.parse_args(self.command_line(options))
-            validate_parsed_serve_args(args)
-        except (ValueError, TypeError) as error:
-            found = "\n".join(map(str, self.faults(options)))
-            raise PacelineError(found or _brief(error)) from None
+        raise_errors(self.faults(options))
+        args: argparse.Namespace = self._parser.parse_args(self.command_line(options))
+        validate_parsed_serve_args(args)
         return args
 
     def faults(self, options: Mapping[str, Any]) -> list[Fault]:

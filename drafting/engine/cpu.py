@@ -1,7 +1,8 @@
-"""Threads, OpenMP runtime and cache size for vLLM on a CPU. Loads no vLLM."""
+"""What this machine offers vLLM: cores, memory, instructions and OpenMP. Loads no vLLM."""
 
 import math
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -11,7 +12,6 @@ from typing import Any
 
 import psutil
 
-_GIB = 1 << 30
 # With more cores than this, one can be left to the scheduler and the API server.
 _CROWDED_CORES = 4
 
@@ -39,17 +39,26 @@ def can_compile() -> bool:
     return bool(shutil.which(os.environ.get("CXX", "g++"))) and headers.exists()
 
 
-def cpu_options(options: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, Any]:
-    """`options` with defaults for a CPU. What the user set stays."""
-    chosen = dict(options)
-    if "VLLM_CPU_KVCACHE_SPACE" not in environ and "gpu_memory_utilization" not in chosen:
-        # vLLM's own default takes nearly all the machine's memory.
-        limit = _cgroup("memory.max")
-        memory = int(limit[0]) if limit else psutil.virtual_memory().total
-        chosen.setdefault("kv_cache_memory_bytes", min(3 * _GIB, max(_GIB, memory // 6)))
-    if not can_compile():
-        chosen.setdefault("enforce_eager", True)
-    return chosen
+def memory() -> int:
+    limit = _cgroup("memory.max")
+    return min(int(limit[0]) if limit else sys.maxsize, psutil.virtual_memory().total)
+
+
+def free_memory() -> int:
+    return psutil.virtual_memory().available
+
+
+def instructions() -> set[str]:
+    """As Linux names them."""
+    listed = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    return set(listed[1].split() if listed else ())
+
+
+def has_bf16(environ: Mapping[str, str]) -> bool:
+    """Whether oneDNN, vLLM's library for matrices, has BF16 instructions and may use them."""
+    limit = environ.get("ONEDNN_MAX_CPU_ISA") or environ.get("DNNL_MAX_CPU_ISA") or ""
+    allowed = not re.fullmatch(r"SSE41|AVX|AVX2\w*|AVX512_CORE(_VNNI)?", limit.upper())
+    return allowed and bool(instructions() & {"avx512_bf16", "amx_bf16", "bf16"})
 
 
 def cpu_environment(

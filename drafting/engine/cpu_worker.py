@@ -1,15 +1,22 @@
-"""vLLM's CPU worker, with exact sampling, a faster draft model and a faster second start."""
+"""vLLM's CPU worker, with exact sampling, faster models, and a drafter that rests at K=0."""
 
+import os
 from typing import Any
 
 import torch
 from vllm.logger import init_logger
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from drafting.engine.cpu import has_bf16
+from drafting.engine.cpu_graphs import Graphed
 from drafting.engine.cpu_sampling import mend_rejection_sampler
+from drafting.engine.fused import fuse
+from drafting.engine.half_weights import use_half_weights
 from drafting.engine.int8 import quantize
-from drafting.engine.options import INT8_DRAFTS, INT8_MODEL
+from drafting.engine.limits import why_k_is_held
+from drafting.engine.options import INT8_DRAFTS, IS_DRAFTER
 from drafting.engine.outside_drafts import OutsideDraftWorker
+from drafting.engine.pause import pause_at_zero
 
 logger = init_logger("vllm.paceline")
 
@@ -18,12 +25,34 @@ class CpuWorker(OutsideDraftWorker, CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         _reuse_compiled_models()
         mend_rejection_sampler()
+        if self.model_config.enforce_eager and not self._multiplies_in_bf16:
+            use_half_weights()  # the compiler cannot follow its kernel
         super().load_model(*args, **kwargs)
-        runner, wanted = self.model_runner, self.vllm_config.additional_config
-        colocated = getattr(runner, "drafter", None) if INT8_DRAFTS in wanted else None
-        owner = runner if INT8_MODEL in wanted else colocated
-        if owner and self.model_config.dtype == torch.bfloat16:
-            logger.info("%d layers of the draft model run in int8", quantize(owner.model))
+        runner, speculation = self.model_runner, self.speculative_config
+        if IS_DRAFTER in self.vllm_config.additional_config:
+            self._speed_up_drafter(runner.model, self.model_config)
+        elif speculation and speculation.uses_draft_model() and not self.use_v2_model_runner:
+            self._speed_up_drafter(runner.drafter.model, speculation.draft_model_config)
+
+    @property
+    def _multiplies_in_bf16(self) -> bool:
+        return self.model_config.dtype == torch.bfloat16 and has_bf16(os.environ)
+
+    def _speed_up_drafter(self, model: Any, config: Any) -> None:
+        if INT8_DRAFTS in self.vllm_config.additional_config and self._multiplies_in_bf16:
+            logger.info("%d layers of the draft model run in int8", quantize(model))
+        if not self.model_config.enforce_eager:
+            return
+        fuse(model)
+        # These steer their kernels from Python, which a graph does not see.
+        steered = config.is_hybrid or config.is_attention_free or config.is_moe or config.use_mla
+        if not steered and self.parallel_config.world_size == 1:
+            model.forward = Graphed(model.forward)
+
+    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_from_config(*args, **kwargs)
+        if hasattr(self.model_runner, "drafter") and not why_k_is_held(self.vllm_config):
+            pause_at_zero(self.model_runner)
 
 
 def _reuse_compiled_models() -> None:

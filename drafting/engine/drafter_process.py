@@ -15,9 +15,11 @@ import time
 from collections.abc import Mapping
 from typing import IO
 
-from drafting.engine.cpu import cpu_environment, cpu_options, usable_cores
+from drafting.engine.cpu import cpu_environment, usable_cores
+from drafting.engine.cpu_defaults import cpu_options
 from drafting.engine.options import drafter_options
 from drafting.engine.process import QUIET_ENVIRONMENT
+from drafting.faults import NOTE_PREFIX
 from drafting.remote.protocol import Endpoint
 from drafting.spec import DrafterSpec
 from drafting.status import DrafterLoad
@@ -34,7 +36,8 @@ class DrafterProcess:
         options = drafter_options(spec)
         environ: Mapping[str, str] = QUIET_ENVIRONMENT | os.environ
         if spec.on_cpu:
-            options = cpu_options(options, environ)
+            options, precision = cpu_options(options, environ, slots)
+            print(f"{NOTE_PREFIX}{spec.model} runs in {precision}.", flush=True)
             environ = {
                 **environ,
                 **cpu_environment(options, environ, usable_cores(), 1, slot, slots),
@@ -64,7 +67,8 @@ class DrafterProcess:
         first = json.loads(reports.readline() or '{"error": "its process ended"}')
         if "error" in first:
             self.stop()
-            raise RuntimeError(f"the drafter: {first['error']}")
+            cause = first["error"].replace("target.engine_args", "drafter.engine_args")
+            raise RuntimeError(f"the drafter: {cause}")
         self.endpoint = Endpoint(name, host, first["port"], secret)
         self.load = DrafterLoad()
         self.heard_at = time.monotonic()

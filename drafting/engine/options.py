@@ -10,7 +10,7 @@ from drafting.spec import DrafterSpec, EngineSpec
 
 # Keys of vLLM's `additional_config`, which our workers read.
 INT8_DRAFTS = "paceline_int8_drafts"
-INT8_MODEL = "paceline_int8_model"
+IS_DRAFTER = "paceline_is_drafter"
 OUTSIDE_DRAFTS = "paceline_outside_drafts"
 
 TALLY_HEADER = "paceline"
@@ -102,7 +102,8 @@ def drafter_options(spec: DrafterSpec) -> dict[str, Any]:
         # The smallest block, since each branch computes its last block afresh.
         options |= {"block_size": 32, "kv_cache_memory_bytes": 1 << 30, "worker_cls": _CPU_WORKER}
         options["max_num_batched_tokens"] = 256  # a long prompt must not hold up others' drafts
-        options |= {f"additional_config.{INT8_MODEL}": 1} if spec.int8 else {}
+        options[f"additional_config.{IS_DRAFTER}"] = 1
+        options |= {f"additional_config.{INT8_DRAFTS}": 1} if spec.int8 else {}
     else:
         options["gpu_memory_utilization"] = round(0.9 * spec.gpu_share, 4)
         options["max_num_seqs"] = 1024  # a sequence has several branches

@@ -15,7 +15,8 @@ from typing import Any
 
 import yaml
 
-from drafting.engine.cpu import cpu_environment, cpu_options, usable_cores
+from drafting.engine.cpu import cpu_environment, usable_cores
+from drafting.engine.cpu_defaults import cpu_options
 from drafting.engine.options import plain_options
 from drafting.engine.process import plain_vllm_command
 from drafting.faults import PacelineError
@@ -57,7 +58,7 @@ def plain_vllm(app: App, k: int) -> contextlib.AbstractContextManager[str]:
     options = plain_options(spec, k) | {"host": "127.0.0.1", "port": port}
     if spec.on_cpu:
         environ = os.environ | env
-        options = cpu_options(options, environ)
+        options, _ = cpu_options(options, environ)
         env |= cpu_environment(
             options, environ, usable_cores(), spec.devices, *app.config.cpu_share(0)
         )

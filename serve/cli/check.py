@@ -6,11 +6,15 @@ from drafting.faults import Fault, PacelineError
 from serve.cli.output import print_faults
 from serve.config_file import ConfigFile, read_config_file
 from serve.keys import ADMIN_KEY, API_KEY
-from serve.preflight import drafting_faults, engine_faults
+from serve.preflight import drafting_faults, engine_faults, parser_faults
 
 
-def check_file(path: Path, offline: bool = False) -> ConfigFile:
-    """Print all that is wrong with a config, and return it only if it can be served."""
+def check_file(path: Path, offline: bool = False, about_to_start: bool = False) -> ConfigFile:
+    """Print all that is wrong with a config, and return it only if it can be served.
+
+    Replicas put their options to vLLM's parser themselves. When they are about to start, vLLM is
+    loaded here only to complete a list of errors.
+    """
     file = read_config_file(path)
     faults = list(file.faults)
     for app in file.apps:
@@ -23,7 +27,22 @@ def check_file(path: Path, offline: bool = False) -> ConfigFile:
             where = f"applications.{app.index}.runtime_env.env_vars.{name}"
             cure = "Ray logs and shows its config; set the key in each node's environment instead"
             faults.append(file.locate(Fault(where, cure, "warning")))
+    if not about_to_start or any(fault.level == "error" for fault in faults):
+        faults += _parser_faults(file)
+    _report(path, faults)
+    return file
+
+
+def check_options(path: Path, file: ConfigFile) -> None:
+    """The part of the check that `about_to_start` leaves out."""
+    _report(path, _parser_faults(file))
+
+
+def _parser_faults(file: ConfigFile) -> list[Fault]:
+    return [file.locate(f, app.index) for app in file.apps for f in parser_faults(app.config)]
+
+
+def _report(path: Path, faults: list[Fault]) -> None:
     print_faults(faults)
     if errors := sum(fault.level == "error" for fault in faults):
         raise PacelineError(f"{path} has {errors} fault{'s' * (errors > 1)}; see above")
-    return file

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from drafting.faults import START_FAILED
+from drafting.faults import NOTE_PREFIX, START_FAILED
 from serve.autotuner import WARNING_PREFIX
 
 _STAGES = (
@@ -26,6 +26,8 @@ class RayLogs:
         self.folder = folder
         self.stage = "Starting Ray Serve"
         self.failed_starts = 0
+        self.notes: dict[str, None] = {}
+        """What replicas have to tell the user, in order and once each."""
         self._offsets: dict[Path, int] = {}
         self._root_cause: str | None = None
         self._failure: str | None = None
@@ -48,6 +50,8 @@ class RayLogs:
             for line in text.splitlines():
                 if line.startswith(WARNING_PREFIX):
                     warnings.append(line.removeprefix(WARNING_PREFIX))
+                elif line.startswith(NOTE_PREFIX):
+                    self.notes[line.removeprefix(NOTE_PREFIX)] = None
                 elif " ERROR " in line and not self._root_cause and (error := _ERROR.search(line)):
                     self._root_cause = error[1]
                 self.stage = next((s for mark, s in _STAGES if re.search(mark, line)), self.stage)

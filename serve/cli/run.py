@@ -22,7 +22,7 @@ from cluster.controller import start_serve
 from cluster.local import local_ray
 from cluster.placement import require_room
 from drafting.faults import PacelineError
-from serve.cli.check import check_file
+from serve.cli.check import check_file, check_options
 from serve.cli.output import complain, out, say
 from serve.cli.ray_logs import RayLogs
 from serve.client import answers
@@ -57,7 +57,7 @@ class _Signals:
 def run(path: Path, port: int | None, verbose: bool) -> None:
     started = time.monotonic()
     say(f"Checking {path}")
-    file = check_file(path)
+    file = check_file(path, about_to_start=True)
     http = {"host": "127.0.0.1", **(file.document.get("http_options") or {})}
     schema = ServeDeploySchema.model_validate(
         {**file.document, "http_options": http | ({"port": port} if port else {})}
@@ -77,7 +77,11 @@ def run(path: Path, port: int | None, verbose: bool) -> None:
         client = start_serve(schema, demands)
         client.deploy_apps(schema, _blocking=False)
         logs = RayLogs(folder)
-        _wait_until_ready(file, schema, logs, signals)
+        try:
+            _wait_until_ready(file, schema, logs, signals)
+        except PacelineError:
+            check_options(path, file)  # if an option is the cause, this names its line
+            raise
         if signals.count:
             return
         say(f"Ready after {time.monotonic() - started:.0f} s. Logs are in {folder}")
@@ -123,9 +127,12 @@ def _address(schema: ServeDeploySchema, route_prefix: str) -> str:
 
 
 def _follow(logs: RayLogs) -> dict[str, ApplicationStatus]:
-    """Pass on warnings, and raise if the deployment has failed."""
+    """Pass on notes and warnings, and raise if the deployment has failed."""
+    told = len(logs.notes)
     for warning in logs.read():
         complain("warning", warning)
+    for note in list(logs.notes)[told:]:
+        say(note)
     try:
         apps = serve.status().applications
     except RayError as error:

@@ -6,9 +6,11 @@ A process for each scenario, since vLLM picks its model runner as it loads.
 import itertools
 import json
 import os
+import subprocess
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
@@ -20,8 +22,26 @@ from drafting.totals import Totals
 from serve.config import Config
 from tests.engine.interpreter import interpret_triton
 
+ROOT = Path(__file__).parents[2]
 RESULT = "RESULT "
 K_CYCLE = (4, 0, 2, 3, 0, 0, 1, 4, 3)
+# A cache too small for all four requests, and a token budget smaller than most prompts.
+CRAMPED = {
+    "max_model_len": 128,
+    "block_size": 32,
+    "num_gpu_blocks_override": 10,
+    "max_num_batched_tokens": 32,
+    "max_num_seqs": 6,
+    "enable_prefix_caching": False,
+}
+
+
+def in_a_process(module, **job):
+    """The result of the `main` of a module like this one."""
+    command = [sys.executable, "-m", f"tests.engine.{module}", json.dumps(job)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=500)
+    assert RESULT in done.stdout, done.stdout[-4000:] + done.stderr[-4000:]
+    return json.loads(done.stdout.partition(RESULT)[2].splitlines()[0])
 
 
 def prompts():

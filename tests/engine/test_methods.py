@@ -1,15 +1,11 @@
 """Every method on real vLLM, on both model runners, while K changes at every step."""
 
-import json
-import subprocess
-import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.engine.scenario import K_CYCLE, RESULT
-from tests.servers import ROOT
+from tests.engine.scenario import CRAMPED, K_CYCLE, in_a_process
 from tests.tiny import PAIRS, args_for
 
 METHODS = [
@@ -31,23 +27,10 @@ CASES = [
     if (method, runner) != ("dspark", "V1")
 ]
 SAMPLED, SAMPLES = ("eagle3", "separate"), 1500
-# A cache too small for all four requests, and a token budget smaller than most prompts.
-CRAMPED = {
-    "max_model_len": 128,
-    "block_size": 32,
-    "num_gpu_blocks_override": 10,
-    "max_num_batched_tokens": 32,
-    "max_num_seqs": 6,
-    "enable_prefix_caching": False,
-}
 
 
 def run(args, runner="V1", samples=0):
-    job = json.dumps({"args": args, "runner": runner, "samples": samples})
-    command = [sys.executable, "-m", "tests.engine.scenario", job]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=500)
-    assert RESULT in done.stdout, done.stdout[-4000:] + done.stderr[-4000:]
-    return json.loads(done.stdout.partition(RESULT)[2].splitlines()[0])
+    return in_a_process("scenario", args=args, runner=runner, samples=samples)
 
 
 class Runs:

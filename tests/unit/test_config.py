@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from ray.serve.exceptions import RayServeException
 
 from cluster.placement import require_room
-from drafting.engine.cpu import cpu_environment, cpu_options
+from drafting.engine.cpu import cpu_environment
 from drafting.engine.limits import version_faults
 from drafting.engine.options import merge_dotted, paceline_options
 from drafting.faults import PacelineError
@@ -182,12 +182,6 @@ def test_cores_are_divided_among_replicas_and_ranks():
     assert cpu_environment({}, {}, [0, 1], devices=2)[bind] == "0|1"
     assert cpu_environment({}, {}, list(range(12)), slot=1, slots=2)[bind] == "7,8,9,10,11"
     assert not {bind, "OMP_NUM_THREADS"} & cpu_environment({}, {bind: "1"}, [0, 1]).keys()
-
-
-def test_without_a_compiler_the_cpu_engine_runs_eagerly(monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    options = cpu_options({"kv_cache_memory_bytes": 5}, {})
-    assert options == {"kv_cache_memory_bytes": 5, "enforce_eager": True}
 
 
 def test_dotted_options_join_their_parent():

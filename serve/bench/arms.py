@@ -1,30 +1,43 @@
-"""Starts and stops the servers that a comparison measures."""
+"""The servers that a comparison measures: how each is started, and what it has."""
 
 import contextlib
 import copy
 import os
-import signal
 import socket
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from drafting.engine.cpu import cpu_environment, usable_cores
-from drafting.engine.cpu_defaults import cpu_options
-from drafting.engine.options import plain_options
+from drafting.engine.cpu import cpu_environment, cpu_options, usable_cores
+from drafting.engine.options import (
+    INT8_DRAFTS,
+    INT8_MODEL,
+    drafter_options,
+    paceline_options,
+    plain_options,
+)
 from drafting.engine.process import plain_vllm_command
-from drafting.faults import PacelineError
-from serve.client import answers
+from serve.bench.machine import cpu_flags
+from serve.bench.server import Launch, serving
+from serve.config import Config
 from serve.config_file import App, ConfigFile
 
-_START_SECONDS = 3600
-_STOP_SECONDS = 60
+_SEPARATE_KEYS = ("placement", "replicas", "accelerator", "num_gpus", "engine_args", "overlap")
+_NOTABLE_OPTIONS = ("quantization", "kv_cache_dtype", "max_num_seqs", "max_num_batched_tokens")
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    k: int | None
+    has: list[str]
+    launch: Callable[[], Launch]
+    """Called at each start, since a port that is free now may not be later."""
 
 
 def free_port() -> int:
@@ -32,58 +45,101 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def paceline(path: Path, app: App) -> contextlib.AbstractContextManager[str]:
-    port = free_port()
-    command = [sys.executable, "-P", "-m", "serve.cli", "run", str(path), "--port", str(port)]
-    return _serving(command, {}, f"http://127.0.0.1:{port}{app.route_prefix.rstrip('/')}")
+def describe(
+    config: Config,
+    options: Mapping[str, Any],
+    k: int | None,
+    flags: Collection[str],
+    also: Collection[str] = (),
+) -> list[str]:
+    """What an arm has, from its resolved options. `k` is None for Paceline; `flags` the CPU's."""
+    dtype, drafter = options.get("dtype", "auto"), config.drafter
+    has = [
+        "the checkpoint's precision" if dtype == "auto" else str(dtype),
+        "eager" if options.get("enforce_eager") else "compiled",
+    ]
+    if drafter and k != 0:
+        apart = config.drafter_spec() if k is None else None
+        own = drafter_options(apart) if apart else options
+        asked = any(f"additional_config.{key}" in own for key in (INT8_DRAFTS, INT8_MODEL))
+        if_asked = {"bfloat16": "int8", "auto": "int8 if the checkpoint is bfloat16"}
+        int8 = asked and "avx512_bf16" in flags and if_asked.get(own.get("dtype", "auto"))
+        source = " ".join(filter(None, (drafter.method, Path(drafter.model or "").name)))
+        has.append(f"drafter {source} ({int8 or 'not int8'})")
+        if apart:
+            has.append(f"separate, overlap {'on' if apart.overlap else 'off'}")
+        lengths = [k] if k else config.lengths if config.autotune.enabled else [drafter.max_k]
+        choice = "/".join(map(str, lengths))
+        has.append(f"K tuned among {choice}" if len(lengths) > 1 else f"K fixed at {choice}")
+    else:
+        has.append("no drafter")
+    named = dict.fromkeys(key for key in (*_NOTABLE_OPTIONS, *also) if key in options)
+    return has + [f"{key}={options[key]}" for key in named if key not in ("dtype", "enforce_eager")]
+
+
+def paceline(
+    path: Path, app: App, name: str = "Paceline", config: Config | None = None
+) -> Contender:
+    """`config` is that of the file at `path`, where it is not the application's."""
+    config = config or app.config
+    options = paceline_options(spec := config.engine_spec())
+    if spec.on_cpu:
+        options = cpu_options(options, os.environ | dict(app.env_vars))
+
+    def launch() -> Launch:
+        port = free_port()
+        command = [sys.executable, "-P", "-m", "serve.cli", "run", str(path), "--port", str(port)]
+        return Launch(command, {}, f"http://127.0.0.1:{port}{app.route_prefix.rstrip('/')}")
+
+    return Contender(name, None, describe(config, options, None, cpu_flags()), launch)
 
 
 @contextlib.contextmanager
-def variant(file: ConfigFile, app: App, section: str, **keys: Any) -> Iterator[str]:
-    """Paceline on the same config, with some keys of one section changed or, for None, removed."""
-    args = app.config.model_dump(exclude_defaults=True)
-    args[section] = {k: v for k, v in (args.get(section, {}) | keys).items() if v is not None}
-    document = copy.deepcopy(file.document)
-    document["applications"][app.index] |= {"args": args, "deployments": []}
+def variants(file: ConfigFile, app: App) -> Iterator[list[Contender]]:
+    """For a separate drafter: the config with some keys changed or, for None, removed."""
+    changes: list[tuple[str, str, dict[str, Any]]] = [
+        ("overlap off", "drafter", {"overlap": False}),
+        ("colocated", "drafter", dict.fromkeys(_SEPARATE_KEYS)),
+        ("K=0", "autotune", {"enabled": True, "lengths": [0]}),
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "config.yaml")
-        path.write_text(yaml.safe_dump(document), encoding="utf-8")
-        with paceline(path, app) as url:
-            yield url
+        found = []
+        for name, section, keys in changes if app.config.drafter_spec() else []:
+            args = app.config.model_dump(exclude_defaults=True)
+            args[section] = {
+                k: v for k, v in (args.get(section, {}) | keys).items() if v is not None
+            }
+            document = copy.deepcopy(file.document)
+            document["applications"][app.index] |= {"args": args, "deployments": []}
+            path = Path(folder, f"{name}.yaml")
+            path.write_text(yaml.safe_dump(document), encoding="utf-8")
+            found.append(paceline(path, app, name, Config.model_validate(args)))
+        yield found
 
 
-def plain_vllm(app: App, k: int) -> contextlib.AbstractContextManager[str]:
+def plain(app: App, k: int, peer_args: Mapping[str, Any]) -> Contender:
     """The same target, drafter and options, with the cores and settings of Paceline's target."""
-    spec, port, env = app.config.engine_spec(), free_port(), dict(app.env_vars)
-    options = plain_options(spec, k) | {"host": "127.0.0.1", "port": port}
+    spec, env = app.config.engine_spec(), dict(app.env_vars)
+    options = {**plain_options(spec, k), **peer_args}
+    options = {key: value for key, value in options.items() if value is not None}
     if spec.on_cpu:
         environ = os.environ | env
-        options, _ = cpu_options(options, environ)
+        options = cpu_options(options, environ)
         env |= cpu_environment(
             options, environ, usable_cores(), spec.devices, *app.config.cpu_share(0)
         )
-    return _serving(plain_vllm_command(options), env, f"http://127.0.0.1:{port}")
+
+    def launch() -> Launch:
+        port = free_port()
+        command = plain_vllm_command(options | {"host": "127.0.0.1", "port": port})
+        return Launch(command, env, f"http://127.0.0.1:{port}")
+
+    has = describe(app.config, options, k, cpu_flags(), also=peer_args)
+    return Contender(f"vLLM K={k}" if k else "vLLM, no speculation", k, has, launch)
 
 
 @contextlib.contextmanager
-def _serving(command: list[str], env: Mapping[str, str], url: str) -> Iterator[str]:
-    with tempfile.TemporaryFile() as log:
-        server = subprocess.Popen(
-            command, env={**os.environ, **env}, stdout=log, stderr=log, start_new_session=True
-        )
-        try:
-            deadline = time.monotonic() + _START_SECONDS
-            while not answers(f"{url}/health"):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    tail = "\n".join(log.read().decode(errors="replace").splitlines()[-15:])
-                    raise PacelineError(f"the server did not start. Its last words:\n{tail}")
-                time.sleep(1)
-            yield url
-        finally:
-            server.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                server.wait(_STOP_SECONDS)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)
-            server.wait()
+def plain_vllm(app: App, k: int) -> Iterator[str]:
+    """Run plain vLLM for the length of the block, and yield its URL."""
+    with serving(plain(app, k, {}).launch()) as server:
+        yield server.url

@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import json
+import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from statistics import median
+from typing import Any
 
 import httpx
 
@@ -15,7 +18,7 @@ from drafting.faults import PacelineError
 from serve.bench.counters import read_counters
 from serve.bench.prompts import Messages, Workload, in_turns
 from serve.bench.results import Phase
-from serve.client import client_options, model_name, require_success, speculation, unreachable
+from serve.client import call, client_options, model_name, require_success, speculation, unreachable
 
 _WARM_UP = [{"role": "user", "content": "Count from one to twenty in words."}]
 _SAMPLE_K_SECONDS = 3.0
@@ -30,13 +33,46 @@ class Load:
     max_tokens: int = 128
     requests: int = 8
     rounds: int = 1
+    repeats: int = 3
 
-    def phases(self) -> Iterator[tuple[str, int, list[Messages]]]:
-        """The same for every arm. Each takes fresh prompts, for as long as there are any."""
+    def phases(self, repeat: int = 0) -> Iterator[tuple[str, int, list[Messages]]]:
+        """Each takes prompts that no earlier phase or repeat had, for as long as there are any."""
+        sizes = [max(self.requests, self.rounds * level) for level in self.levels]
         for group in [[w] for w in self.workloads] if self.shift else [self.workloads]:
-            name, prompts = "mixed" if len(group) > 1 else group[0].name, in_turns(group)
-            for level in self.levels:
-                yield name, level, list(islice(prompts, max(self.requests, self.rounds * level)))
+            name = "mixed" if len(group) > 1 else group[0].name
+            prompts = islice(in_turns(group), repeat * sum(sizes), None)
+            for level, size in zip(self.levels, sizes, strict=True):
+                yield name, level, list(islice(prompts, size))
+
+    def turns(self, group: int = 0) -> list["Turn"]:
+        """Every phase of every repeat, for one group of arms."""
+        turns = []
+        for repeat in range(group * self.repeats, (group + 1) * self.repeats):
+            phases = list(self.phases(repeat))
+            for place, phase in enumerate(phases):
+                turns.append(Turn(repeat * len(phases) + place, repeat, place, *phase))
+        return turns
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One phase of one repeat. Each arm that takes it gets the same prompts."""
+
+    number: int
+    repeat: int
+    place: int
+    """Among the phases of its repeat."""
+    workload: str
+    level: int
+    prompts: list[Messages]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    model: str
+    takes_salt: bool
+    """Whether it is vLLM. Other servers may refuse a request with `cache_salt`."""
 
 
 @dataclass(frozen=True)
@@ -46,34 +82,43 @@ class _Answer:
     decode_seconds: float
 
 
-async def measure(url: str, load: Load, done: Callable[[Phase], None]) -> tuple[str, list[Phase]]:
-    """The model's name, and the figures of each phase."""
+async def warm_up(url: str, max_tokens: int) -> Endpoint:
     async with httpx.AsyncClient(**client_options(url)) as client:
         model = await model_name(client)
-        await _ask(client, model, _WARM_UP, min(16, load.max_tokens))
-        phases = []
-        for workload, level, prompts in load.phases():
-            phases.append(await _phase(client, model, workload, level, prompts, load.max_tokens))
-            done(phases[-1])
-        return model, phases
+        owner = (await call(client, "GET", "/v1/models"))["data"][0].get("owned_by")
+        await _ask(
+            client, {"model": model, "messages": _WARM_UP, "max_tokens": min(16, max_tokens)}
+        )
+        return Endpoint(url, model, takes_salt=owner == "vllm")
 
 
-async def _phase(
-    client: httpx.AsyncClient,
-    model: str,
-    workload: str,
-    level: int,
-    prompts: list[Messages],
-    max_tokens: int,
-) -> Phase:
+def requests(endpoint: Endpoint, turn: Turn, max_tokens: int) -> list[dict[str, Any]]:
+    """A salt keeps a prompt that comes round again, in this turn or another, from the prefix cache.
+
+    Different prompts of one turn have the same salt, so they still share a system prompt.
+    """
+    bodies, seen, salt = [], Counter[str](), secrets.token_hex(8)
+    for messages in turn.prompts:
+        body = {"model": endpoint.model, "messages": messages, "max_tokens": max_tokens}
+        seen[text := json.dumps(messages)] += 1
+        bodies.append(body | ({"cache_salt": f"{salt}{seen[text]}"} if endpoint.takes_salt else {}))
+    return bodies
+
+
+async def measure(endpoint: Endpoint, turn: Turn, max_tokens: int) -> Phase:
+    async with httpx.AsyncClient(**client_options(endpoint.url)) as client:
+        return await _phase(client, turn, requests(endpoint, turn, max_tokens))
+
+
+async def _phase(client: httpx.AsyncClient, turn: Turn, bodies: list[dict[str, Any]]) -> Phase:
     await asyncio.sleep(_COUNTS_SETTLE_SECONDS)
     before = await read_counters(client)
-    waiting, answers, k_over_time = iter(prompts), [], []
+    waiting, answers, k_over_time = iter(bodies), [], []
     started = time.perf_counter()
 
     async def stream() -> None:
-        for messages in waiting:
-            answers.append(await _ask(client, model, messages, max_tokens))
+        for body in waiting:
+            answers.append(await _ask(client, body))
 
     async def sample_k() -> None:
         while before.is_paceline:
@@ -83,7 +128,7 @@ async def _phase(
                 k_over_time.append((round(time.perf_counter() - started, 1), k))
 
     sampler = asyncio.create_task(sample_k())
-    streams = [asyncio.create_task(stream()) for _ in range(level)]
+    streams = [asyncio.create_task(stream()) for _ in range(turn.level)]
     try:
         await asyncio.gather(*streams)
         seconds = time.perf_counter() - started
@@ -99,8 +144,10 @@ async def _phase(
     decoding = sum(answer.decode_seconds for answer in answers)
     overall = counted.overall
     return Phase(
-        workload=workload,
-        concurrency=level,
+        turn=turn.number,
+        repeat=turn.repeat,
+        workload=turn.workload,
+        concurrency=turn.level,
         requests=len(answers),
         output_tokens=tokens,
         seconds=seconds,
@@ -115,16 +162,9 @@ async def _phase(
     )
 
 
-async def _ask(client: httpx.AsyncClient, model: str, messages: Messages, limit: int) -> _Answer:
+async def _ask(client: httpx.AsyncClient, request: dict[str, Any]) -> _Answer:
     """Tokens are counted from `usage`: under speculation, one chunk holds several."""
-    body = {
-        "model": model,
-        "messages": messages,
-        "max_tokens": limit,
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
+    body = request | {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
     started, first, tokens = time.perf_counter(), None, 0
     try:
         async with client.stream("POST", "/v1/chat/completions", json=body) as response:

@@ -8,6 +8,7 @@ import jinja2
 from drafting.totals import Totals
 from serve.bench.charts import Axis, Line, line_chart
 from serve.bench.results import Arm, Results
+from serve.bench.summary import arm_lines, caveats, comparisons, rows
 
 # Okabe and Ito's palette, which stays distinct to colour-blind readers.
 _OURS, _NO_SPECULATION = "#d55e00", "#212529"
@@ -19,7 +20,8 @@ def throughput_chart(results: Results) -> str:
     for arm in results.arms:
         ours = arm is results.arms[0]
         colour = _OURS if ours else _NO_SPECULATION if arm.k == 0 else next(colours)
-        points = [(_time_per_token_ms(arm, level), arm.rate(level)) for level in results.levels]
+        levels = [level for level in results.levels if arm.at(level)]  # a run may have ended early
+        points = [(_time_per_token_ms(arm, level), arm.rate(level)) for level in levels]
         labels = [f"{n} stream{'s' * (n > 1)}" for n in results.levels] if ours else []
         lines.append(Line(arm.name, colour, points, labels, bold=ours))
     times, rates = zip(*(point for line in lines for point in line.points), strict=True)
@@ -40,7 +42,9 @@ def _k_chart(arm: Arm) -> str | None:
     for phase in arm.phases:
         for seconds, k in phase.k_over_time:
             points += [(start + seconds, (points[-1][1] if points else k)), (start + seconds, k)]
-        spans.append((start, start + phase.seconds, f"{phase.workload[:12]} x{phase.concurrency}"))
+        name = f"{phase.workload[:12]} x{phase.concurrency}"
+        # There is no room to name the bands of every repeat, and they come in the same order.
+        spans.append((start, start + phase.seconds, "" if phase.repeat else name))
         start += phase.seconds
     if not points:
         return None
@@ -61,6 +65,10 @@ def render(results: Results) -> str:
     )
     return pages.get_template("report.html").render(
         results=results,
+        arms=arm_lines(results),
+        comparisons=comparisons(results),
+        caveats=caveats(results),
+        rows=rows(results),
         throughput=throughput_chart(results),
         heat={k: tally for k, tally in counted.by_k.items() if any(tally.drafted)},
         k_chart=_k_chart(subject),

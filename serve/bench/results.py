@@ -1,10 +1,9 @@
-"""What a benchmark found, as it is stored, and the ratios drawn from it."""
+"""What a benchmark found, as it is stored."""
 
 from pathlib import Path
-from statistics import fmean
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from drafting.faults import PacelineError
 from drafting.totals import Tally
@@ -12,12 +11,15 @@ from serve.text_file import read_text
 
 
 class Phase(BaseModel):
+    turn: int | None = None
+    """Phases of different arms with the same number had the same prompts. Not in version 1."""
+    repeat: int = 0
     workload: str
     concurrency: int
     requests: int
     output_tokens: int = Field(gt=0)
     seconds: float = Field(gt=0)
-    output_tokens_per_second: float = Field(gt=0)
+    output_tokens_per_second: float = Field(gt=0, allow_inf_nan=False)
     ttft_ms: float
     """The median time to a request's first token."""
     time_per_token_ms: float
@@ -35,7 +37,13 @@ class Arm(BaseModel):
     name: str
     k: int | None
     """Plain vLLM's fixed K, with 0 for no speculation. None for Paceline or an endpoint."""
+    has: list[str] = []
+    """Its precision, drafter and so on, in words."""
     start_seconds: float | None
+    memory_gib: float | None = None
+    """The host memory of all its processes when it was ready."""
+    alternated: bool = False
+    """Whether this peer took turns with the subject, or ran after it."""
     phases: list[Phase] = Field(min_length=1)
 
     def at(self, concurrency: int) -> list[Phase]:
@@ -46,14 +54,18 @@ class Arm(BaseModel):
         phases = self.at(concurrency)
         return sum(p.output_tokens for p in phases) / sum(p.seconds for p in phases)
 
-    def mean_ratio(self, peer: "Arm") -> float:
-        pairs = zip(self.phases, peer.phases, strict=False)
-        return fmean(a.output_tokens_per_second / b.output_tokens_per_second for a, b in pairs)
+    def by_turn(self) -> dict[int, Phase]:
+        return {n if p.turn is None else p.turn: p for n, p in enumerate(self.phases)}
+
+    def pairs(self, peer: "Arm") -> list[tuple[Phase, Phase]]:
+        """This arm's phase and the peer's, for each turn that both took."""
+        theirs = peer.by_turn()
+        return [(phase, theirs[turn]) for turn, phase in self.by_turn().items() if turn in theirs]
 
 
 class Results(BaseModel):
     format: Literal["paceline-bench"]
-    version: Literal[1]
+    version: Literal[1, 2]
     created: str
     model: str
     max_tokens: int
@@ -62,28 +74,33 @@ class Results(BaseModel):
     """Of the machine that ran the benchmark."""
     arms: list[Arm] = Field(min_length=1)
     """The subject first, then its peers."""
+    finished: bool = True
+    reused_prompts: int = 0
+    """How many of the subject's requests had a prompt that it had been sent before."""
+    salted: bool = False
+    """Whether `cache_salt` kept those from the prefix cache."""
+
+    @model_validator(mode="after")
+    def _peers_have_pairs(self) -> Self:
+        for peer in self.arms[1:]:
+            if not self.arms[0].pairs(peer):
+                raise ValueError(f"{peer.name} shares no turn with {self.arms[0].name}")
+        return self
 
     @property
     def levels(self) -> list[int]:
         return sorted({phase.concurrency for phase in self.arms[0].phases})
 
-    def comparisons(self) -> list[str]:
-        ours, *peers = self.arms
-        lines = []
-        for level in self.levels:
-            parts = [f"{ours.rate(level) / p.rate(level):.2f}x {p.name}" for p in peers if not p.k]
-            if fixed := [peer for peer in peers if peer.k]:
-                _, best = max((peer.rate(level), peer.name) for peer in fixed)
-                ratio = ours.rate(level) / max(peer.rate(level) for peer in fixed)
-                parts.append(f"{ratio:.2f}x the best fixed K ({best})")
-            if parts:
-                lines.append(f"At {level} stream{'s' * (level > 1)}: {'; '.join(parts)}")
-        if rates := [phase.hit_rate for phase in ours.phases if phase.hit_rate is not None]:
-            lines.append(f"The drafters foresaw {fmean(rates):.0%} of rounds")
-        if peers and len(ours.phases) > 1:
-            ratios = "; ".join(f"{ours.mean_ratio(peer):.2f}x {peer.name}" for peer in peers)
-            lines.append(f"Mean over the {len(ours.phases)} phases: {ratios}")
-        return lines
+
+def write_results(results: Results, path: Path) -> None:
+    text = results.model_dump_json(exclude_unset=results.version == 1) + "\n"
+    if path.exists() and not path.is_file():  # such as a pipe
+        path.write_text(text, encoding="utf-8")
+        return
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.partial")  # Ctrl-C must not leave half a file
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
 
 
 def read_results(path: Path) -> Results:

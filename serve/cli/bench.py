@@ -1,26 +1,33 @@
 """`paceline bench`."""
 
-import asyncio
 import os
 import re
 import signal
-import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
-from datetime import UTC, datetime
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from rich import box
 from rich.table import Table
 
 from drafting.faults import PacelineError
-from serve.bench import arms, machine
-from serve.bench.load import Load, measure
-from serve.bench.results import Arm, Phase, Results, read_results
+from serve.bench import arms, summary
+from serve.bench.comparison import Comparison
+from serve.bench.load import Load
+from serve.bench.peer_args import check_peer_args, read_peer_args
+from serve.bench.results import Results, read_results, write_results
 from serve.cli.check import check_file
 from serve.cli.output import err, out, say
 
-_Contender = tuple[str, int | None, AbstractContextManager[str]]
+
+@dataclass(frozen=True)
+class Peers:
+    """The options that only a comparison takes, as they were typed."""
+
+    k: str | None
+    args: Sequence[str]
+    one_at_a_time: bool
 
 
 def numbers(option: str, text: str, least: int, most: int) -> list[int]:
@@ -32,7 +39,7 @@ def numbers(option: str, text: str, least: int, most: int) -> list[int]:
     return [int(word) for word in words]
 
 
-def bench(subject: str, load: Load, k: str | None, json: Path | None, report: Path | None) -> None:
+def bench(subject: str, load: Load, peers: Peers, json: Path | None, report: Path | None) -> None:
     path = Path(subject)
     for option, output in (("--json", json), ("--report", report)):
         if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
@@ -41,30 +48,35 @@ def bench(subject: str, load: Load, k: str | None, json: Path | None, report: Pa
             )
         if output and output.resolve() == path.resolve():
             raise PacelineError(f"{option} would overwrite {subject}; name another file")
-    # As for Ctrl-C, so that the server in hand is stopped.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # as for Ctrl-C, so that the servers are ended
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, signal.default_int_handler)
 
     is_url = not path.exists() and re.match(r"https?://|[\w.\[\]:-]+:\d+(/|$)", subject)
-    if k and (is_url or path.suffix.lower() == ".json"):
-        raise PacelineError("--k is for starting plain vLLM; give a config, or leave it out")
+    given = {"--k": peers.k, "--peer-arg": peers.args, "--one-at-a-time": peers.one_at_a_time}
+    for option, value in given.items():
+        if value and (is_url or path.suffix.lower() == ".json"):
+            raise PacelineError(
+                f"{option} is for starting plain vLLM; give a config, or leave it out"
+            )
+    comparison = Comparison(load, partial(_save, path=json), err.print)
     if is_url:
-        results = _run([("endpoint", None, nullcontext(subject))], load, {}, json)
+        results = comparison.of_endpoint(subject)
     elif path.suffix.lower() == ".json":
         results = read_results(path)
-        _save(results, json)
     else:
-        results = _compare(path, k, load, json)
+        results = _compare(path, peers, comparison)
+    _save(results, json)
 
-    out.print(results_table(results))
-    for line in results.comparisons():
-        say(line)
+    _print(results)
     if report:
         from serve.bench.report import render
 
         report.write_text(render(results), encoding="utf-8")
 
 
-def _compare(path: Path, k: str | None, load: Load, json: Path | None) -> Results:
+def _compare(path: Path, peers: Peers, comparison: Comparison) -> Results:
+    peer_args = read_peer_args(peers.args)
     file = check_file(path)
     app, *others = file.apps
     config = app.config
@@ -75,56 +87,34 @@ def _compare(path: Path, k: str | None, load: Load, json: Path | None) -> Result
         )
     largest = config.drafter.max_k if config.drafter else 0
     default = sorted({0, largest, *(n for n in (1, 3, 5, 7, 11) if n < largest)})
-    fixed = numbers("--k", k, 0, largest) if k else [0] if config.drafter_spec() else default
+    fixed = [0] if config.drafter_spec() else default
+    if peers.k:
+        fixed = numbers("--k", peers.k, 0, largest)
+    check_peer_args(config.engine_spec(), peer_args)
 
-    def contenders() -> Iterator[_Contender]:
-        yield "Paceline", None, arms.paceline(path, app)
-        if config.drafter_spec():
-            yield "overlap off", None, arms.variant(file, app, "drafter", overlap=False)
-            own = ("placement", "replicas", "accelerator", "num_gpus", "engine_args", "overlap")
-            yield "colocated", None, arms.variant(file, app, "drafter", **dict.fromkeys(own))
-            yield "K=0", None, arms.variant(file, app, "autotune", enabled=True, lengths=[0])
-        for n in dict.fromkeys(fixed):
-            yield f"vLLM K={n}" if n else "vLLM, no speculation", n, arms.plain_vllm(app, n)
-
+    # On a GPU an engine takes the whole device.
+    on_cpu = all(demand.accelerator.is_cpu for demand in config.demands())
     devices = f"{config.engine_spec().devices} x {config.accelerator.name}"
-    return _run(list(contenders()), load, {"accelerator": devices}, json)
-
-
-def _run(
-    contenders: list[_Contender], load: Load, hardware: dict[str, str], json: Path | None
-) -> Results:
-    measured: list[Arm] = []
-    for name, k, serving in contenders:
-        err.print(f"Measuring {name}")
-        began = time.monotonic()
-        with serving as url:
-            start_seconds = time.monotonic() - began if hardware else None
-            model, phases = asyncio.run(measure(url, load, _print_progress))
-        measured.append(Arm(name=name, k=k, start_seconds=start_seconds, phases=phases))
-        results = Results(
-            format="paceline-bench",
-            version=1,
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
-            model=model,
-            max_tokens=load.max_tokens,
-            versions=machine.versions(),
-            hardware=machine.hardware() | hardware,
-            arms=measured,
-        )
-        _save(results, json)  # after each arm, so that a later failure loses nothing
-    return results
+    with arms.variants(file, app) as variants:
+        contenders = [arms.paceline(path, app), *variants]
+        contenders += (arms.plain(app, n, peer_args) for n in dict.fromkeys(fixed))
+        together = on_cpu and not peers.one_at_a_time
+        return comparison.of_arms(contenders, together, {"accelerator": devices})
 
 
 def _save(results: Results, path: Path | None) -> None:
     if path:
-        path.write_text(results.model_dump_json() + "\n", encoding="utf-8")
+        write_results(results, path)
 
 
-def _print_progress(phase: Phase) -> None:
-    err.print(
-        f"  {phase.workload} x {phase.concurrency}: {phase.output_tokens_per_second:.1f} tok/s"
-    )
+def _print(results: Results) -> None:
+    out.print(results_table(results))
+    say(f"Benchmarked on {summary.machine_line(results)}")
+    for line in summary.arm_lines(results):
+        say(f"  {line}")
+    for heading, lines in summary.comparisons(results).items():
+        say("\n  ".join([f"\n{heading}:", *lines]))
+    say("\n".join(["", *summary.caveats(results)]))
 
 
 def results_table(results: Results) -> Table:
@@ -134,17 +124,18 @@ def results_table(results: Results) -> Table:
     for heading in ("tok/s", "TTFT ms", "ms a token", "Accepted length"):
         table.add_column(heading, justify="right")
     table.add_column("% by position")
-    for phases in zip(*(arm.phases for arm in results.arms), strict=False):
-        for arm, phase in zip(results.arms, phases, strict=True):
+    for section in summary.rows(results):
+        for row in section:
+            shares = row.tally.acceptance_by_position
             table.add_row(
-                phase.workload,
-                str(phase.concurrency),
-                arm.name,
-                f"{phase.output_tokens_per_second:,.1f}",
-                f"{phase.ttft_ms:,.0f}",
-                f"{phase.time_per_token_ms:,.1f}",
-                f"{phase.mean_accepted_length:.2f}" if phase.mean_accepted_length else "",
-                " ".join(f"{100 * share:.0f}" for share in phase.acceptance_by_position),
+                row.workload,
+                str(row.concurrency),
+                row.arm,
+                f"{row.output_tokens_per_second:,.1f}",
+                f"{row.ttft_ms:,.0f}",
+                f"{row.time_per_token_ms:,.1f}",
+                f"{row.tally.mean_accepted_length:.2f}" if shares else "",
+                " ".join(f"{100 * share:.0f}" for share in shares),
             )
         table.add_section()
     return table

@@ -109,17 +109,27 @@ def bench(
     max_tokens: Annotated[int, typer.Option(min=1, help="Of each answer.")] = 128,
     requests: Annotated[int, typer.Option(min=1, help="The least in a phase.")] = 8,
     rounds: Annotated[int, typer.Option(min=1, help="The least requests for each stream.")] = 1,
+    repeats: Annotated[
+        int, typer.Option(min=1, max=1000, help="Of each phase. More give narrower intervals.")
+    ] = 3,
+    peer_arg: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="An engine option for plain vLLM only."),
+    ] = None,
+    one_at_a_time: Annotated[
+        bool, typer.Option("--one-at-a-time", help="Never keep two arms in memory.")
+    ] = False,
     json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
     report: Annotated[Path | None, typer.Option(help="Write a page of charts here.")] = None,
 ) -> None:
     """Measure speed, alone or against plain vLLM on the same hardware."""
     from serve.bench.load import Load
     from serve.bench.prompts import read_workloads
-    from serve.cli.bench import bench, numbers
+    from serve.cli.bench import Peers, bench, numbers
 
     levels = numbers("--concurrency", concurrency, 1, 4096)
-    load = Load(read_workloads(prompts or []), levels, shift, max_tokens, requests, rounds)
-    bench(subject, load, k, json, report)
+    load = Load(read_workloads(prompts or []), levels, shift, max_tokens, requests, rounds, repeats)
+    bench(subject, load, Peers(k, peer_arg or [], one_at_a_time), json, report)
 
 
 @app.command()

@@ -1,8 +1,17 @@
 """A server for each test: too slow for every commit."""
 
+import time
+
+import psutil
 import pytest
 
+from serve.bench import arms, machine
+from serve.bench.comparison import Comparison
+from serve.bench.load import Load
+from serve.bench.prompts import read_workloads
 from serve.bench.results import read_results
+from serve.bench.server import Server
+from serve.config_file import read_config_file
 from tests.servers import eventually, on_the_v2_runner, paceline, serving, write_config
 from tests.tiny import args_for
 
@@ -35,13 +44,65 @@ def test_a_hybrid_model_on_a_cpu_is_held_at_one_k(models, tmp_path):
         assert list(server.status()["by_k"]) == ["4"]
 
 
+def test_paceline_survives_the_pauses_of_a_benchmark(models, tmp_path):
+    with serving(tmp_path, args_for(models, "draft_model")) as server:
+        arm = Server(server.url, server.process.pid)
+        text = server.complete("abab abab abab", 40).choices[0].text
+        (replica,) = server.status()["replicas"]
+        for seconds in (130, 35, *[2] * 5):  # the first two outlast Ray's and Serve's timeouts
+            time.sleep(2)
+            drafted = server.status()["drafted_tokens"]
+            arm.pause()
+            time.sleep(seconds)
+            assert {p.status() for p in server.descendants()} == {psutil.STATUS_STOPPED}
+            arm.resume()
+            time.sleep(1)
+            assert server.status()["drafted_tokens"] == drafted
+            assert server.complete("abab abab abab", 40).choices[0].text == text
+        status = server.status()
+        assert [r["id"] for r in status["replicas"]] == [replica["id"]]
+        assert status["autotuner"] != "unreachable"
+
+
 def test_bench_compares_with_plain_vllm(models, tmp_path):
     config = write_config(tmp_path, args_for(models, "draft_model"))
     options = ["--k", "0,3", "--concurrency", "1,4", "--max-tokens", 30, "--shift"]
+    options += ["--repeats", 2, "--requests", 2, "--peer-arg", "max-num-batched-tokens=512"]
     done = paceline("bench", config, *options, "--json", tmp_path / "results.json")
     assert done.returncode == 0, done.stderr
-    ours, without, fixed = read_results(tmp_path / "results.json").arms
-    assert [p.output_tokens for p in ours.phases] == [p.output_tokens for p in without.phases]
+    results = read_results(tmp_path / "results.json")
+    ours, without, fixed = results.arms
+    for peer in (without, fixed):
+        pairs = ours.pairs(peer)
+        assert len(pairs) == 2 * 3 * 2
+        assert [a.output_tokens for a, _ in pairs] == [b.output_tokens for _, b in pairs]
+        assert peer.alternated
+        assert "max_num_batched_tokens=512" in peer.has
     assert without.phases[0].mean_accepted_length is None
     assert len(fixed.phases[0].acceptance_by_position) == 3
+    assert results.finished
+    assert all(arm.memory_gib > 0.1 for arm in results.arms)
     assert "the best fixed K (vLLM K=3)" in done.stdout
+    assert "the best hand-tuned vLLM" in done.stdout
+    assert "6 pairs" in done.stdout
+    assert results.hardware["cpu"] in done.stdout
+
+
+def test_peers_come_in_groups_and_then_alone_as_memory_runs_short(models, tmp_path, monkeypatch):
+    (app,) = read_config_file(write_config(tmp_path, args_for(models, "draft_model"))).apps
+    saved, up = [], []
+
+    def save(results):
+        saved.append(results)
+        up.append(len(set(psutil.Process().children()) - others))
+
+    others = set(psutil.Process().children())
+    comparison = Comparison(Load(read_workloads([]), [1], False, 8, 1, repeats=2), save, print)
+    available = iter([1 << 40, 0, 1 << 40, 0, 0])
+    monkeypatch.setattr(machine, "memory_bytes", lambda: (next(available), 1 << 40))
+    results = comparison.of_arms([arms.plain(app, 0, {})] * 4, together=True, hardware={})
+    assert [list(arm.by_turn()) for arm in results.arms] == [[0, 1, 2, 3], [0, 1], [2, 3], [2, 3]]
+    assert [arm.alternated for arm in results.arms[1:]] == [True, True, False]
+    assert up == [2, 2, 2, 2, 1, 1]
+    assert [len(early.arms) for early in saved if not early.finished] == [2, 2, 3, 3, 4, 4]
+    assert set(psutil.Process().children()) == others

@@ -82,11 +82,11 @@ def test_a_bad_pin_is_refused(server, body):
 
 def test_bench_top_and_verify(server, tmp_path):
     results, page = tmp_path / "results.json", tmp_path / "report.html"
-    options = ["--concurrency", "1,4", "--requests", 4, "--max-tokens", 30]
+    options = ["--concurrency", "1,4", "--requests", 4, "--max-tokens", 30, "--repeats", 2]
     done = paceline("bench", f"{server.url}/v1", *options, "--json", results, "--report", page)
     assert done.returncode == 0, done.stderr
-    for phase in read_results(results).arms[0].phases:
-        assert phase.output_tokens == 4 * 30
+    assert [phase.output_tokens for phase in read_results(results).arms[0].phases] == [4 * 30] * 4
+    assert "2 turns" in done.stdout
     assert "Acceptance by K and position" in page.read_text()
 
     view = paceline("top", server.url).stdout
@@ -100,6 +100,19 @@ def test_bench_top_and_verify(server, tmp_path):
         f"K={k}, {mode}" in done.stdout for k in (0, 2, 4) for mode in ("alone", "concurrent")
     )
     assert server.status()["pinned"] == 3
+
+
+def test_bench_keeps_a_repeated_prompt_from_the_prefix_cache(server, tmp_path):
+    prompt = "A prompt that fills several blocks of the cache. " * 12
+    (tmp_path / "one.txt").write_text(prompt)
+    before = server.metric("vllm:prefix_cache_hits_total")
+    options = ["--concurrency", 1, "--requests", 2, "--repeats", 2, "--max-tokens", 2]
+    done = paceline("bench", server.url, "--prompts", tmp_path / "one.txt", *options)
+    assert "3 of endpoint's 4 requests" in done.stdout, done.stderr
+    assert server.metric("vllm:prefix_cache_hits_total") == before
+    server.complete(prompt, 2)
+    server.complete(prompt, 2)
+    eventually(lambda: server.metric("vllm:prefix_cache_hits_total") > before)
 
 
 @pytest.mark.parametrize("kind", ["streaming", "waiting", "queued"])

@@ -5,14 +5,16 @@ import pytest
 
 from drafting.faults import PacelineError
 from drafting.totals import Tally
-from serve.bench.load import Load
+from serve.bench.load import Endpoint, Load, requests
 from serve.bench.prompts import read_prompts, read_workloads
 from serve.bench.report import render
-from serve.bench.results import read_results
+from serve.bench.results import read_results, write_results
+from serve.bench.summary import caveats, comparisons, rows
 from serve.cli.verify import judge_acceptance
 from tests.servers import paceline
 
 SAMPLE = Path(__file__).parent.parent / "samples" / "bench-v1.json"
+SAMPLE_2 = SAMPLE.with_name("bench-v2.json")
 PROMPTS = [[{"role": "user", "content": text}] for text in ("Où est\u2028la gare?", "two")]
 
 
@@ -48,10 +50,42 @@ def test_a_shifting_load_visits_each_workload_at_each_level():
     assert phases[1][2][0] not in phases[0][2]
 
 
-def test_version_1_results_open_whole():
-    assert json.loads(read_results(SAMPLE).model_dump_json(exclude_unset=True)) == json.loads(
-        SAMPLE.read_text()
-    )
+def test_each_repeat_and_group_has_fresh_prompts():
+    load = Load(read_workloads([]), [1, 4], requests=2, repeats=3)
+    turns = load.turns(0) + load.turns(1)
+    assert [turn.number for turn in turns] == list(range(12))
+    assert [turn.level for turn in turns] == [1, 4] * 6
+    prompts = [json.dumps(prompt) for turn in turns for prompt in turn.prompts]
+    assert len(set(prompts)) == len(prompts) == 36
+
+
+def test_no_prompt_comes_twice_with_the_same_salt():
+    turns = Load(read_workloads([]), [32], shift=True).turns()
+    sent = [body for turn in turns for body in requests(Endpoint("", "m", True), turn, 8)]
+    assert len({json.dumps(body) for body in sent}) == len(sent) == 9 * 32
+    assert sent[0]["cache_salt"] == sent[1]["cache_salt"]
+    assert "cache_salt" not in requests(Endpoint("", "m", False), turns[0], 8)[0]
+
+
+@pytest.mark.parametrize("sample", [SAMPLE, SAMPLE_2])
+def test_stored_results_open_whole(sample, tmp_path):
+    write_results(read_results(sample), tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(sample.read_text())
+    assert [path.name for path in tmp_path.iterdir()] == ["again.json"]
+
+
+@pytest.mark.parametrize(
+    ("sample", "told"),
+    [
+        (SAMPLE, ["AMD EPYC", "so no interval", "one after another", "ready after 93 s"]),
+        (SAMPLE_2, ["AVX2", "6 pairs", "took turns", "float32, eager", "not int8", "GiB of RAM"]),
+    ],
+)
+def test_stored_results_print_and_render(sample, told, tmp_path):
+    done = paceline("bench", sample, "--report", tmp_path / "page.html")
+    for text in (done.stdout, (tmp_path / "page.html").read_text()):
+        for words in [*told, "vLLM, no speculation", "best fixed K", "best hand-tuned vLLM"]:
+            assert words in text
 
 
 def test_ratios():
@@ -61,19 +95,78 @@ def test_ratios():
         for phase in arm.phases:
             phase.output_tokens, phase.seconds = 100, seconds
             phase.output_tokens_per_second = 100 / seconds
-    first, *_, mean = results.comparisons()
-    assert first == "At 1 stream: 2.00x vLLM, no speculation; 0.80x the best fixed K (vLLM K=3)"
-    assert mean.endswith("2.00x vLLM, no speculation; 1.50x vLLM K=1; 0.80x vLLM K=3")
+    found, once = comparisons(results), "(one pair of each phase, so no interval) over"
+    assert found["At 1 stream"] == [
+        f"2.00x {once} vLLM, no speculation",
+        f"0.80x {once} the best fixed K (vLLM K=3)",
+        f"0.80x {once} the best hand-tuned vLLM (vLLM K=3)",
+    ]
+    assert found["Over all phases"] == [
+        f"2.00x {once} vLLM, no speculation",
+        f"1.50x {once} vLLM K=1",
+        f"0.80x {once} vLLM K=3",
+    ]
 
 
-def test_the_report_is_self_contained_and_keeps_text_as_text():
-    results = read_results(SAMPLE)
+def test_the_best_peer_is_chosen_by_its_own_pairs():
+    """The machine was twice as fast for the second group."""
+    results = read_results(SAMPLE_2)
+    ours, without, fixed = results.arms
+    like = ours.phases[0]
+
+    def phases(rates):
+        changes = ({"turn": n, "output_tokens_per_second": rate} for n, rate in rates.items())
+        return [like.model_copy(update=change) for change in changes]
+
+    ours.phases = phases({0: 10, 1: 12, 2: 20, 3: 24})
+    without.phases, fixed.phases = phases({0: 10, 1: 12}), phases({2: 16, 3: 19.2})
+    assert comparisons(results) == {
+        "At 1 stream": [
+            "1.00x (1.00 to 1.00, 2 pairs) over vLLM, no speculation",
+            "1.25x (1.25 to 1.25, 2 pairs) over the best fixed K (vLLM K=3)",
+            "1.00x (1.00 to 1.00, 2 pairs) over the best hand-tuned vLLM (vLLM, no speculation)",
+        ]
+    }
+
+
+def test_a_run_that_ended_early_shows_what_it_has():
+    results = read_results(SAMPLE_2)
+    results.finished = False
+    del results.arms[2].phases[1:]
+    assert (
+        "(one pair, so no interval) over the best fixed K" in comparisons(results)["At 1 stream"][1]
+    )
+    assert len(comparisons(results)["At 4 streams"]) == 1
+    assert [len(section) for section in rows(results)] == [3, 2, 2, 2, 2, 2]
+    assert "ended early" in render(results)
+
+
+def test_a_peer_that_took_no_turns_with_paceline_is_named():
+    results = read_results(SAMPLE_2)
+    assert "drift" not in " ".join(caveats(results))
+    results.arms[2].alternated = False
+    assert "vLLM K=3 ran after Paceline" in " ".join(caveats(results))
+
+
+@pytest.mark.parametrize("sample", [SAMPLE, SAMPLE_2])
+def test_the_report_is_self_contained_and_keeps_text_as_text(sample):
+    results = read_results(sample)
     results.model = results.arms[0].name = results.arms[0].phases[0].workload = "<script>"
+    results.arms[0].has = ["<script>"]
+    results.arms[0].phases[0].k_over_time = [(0.1, 2)]
+    results.arms[1].name = results.hardware["cpu"] = "<script>"
     page = render(results)
     assert page.count("<svg") == 2
     assert 'class="heat"' in page
     assert "<script" not in page
     assert "http" not in page.replace("http://www.w3.org/2000/svg", "")
+
+
+def test_the_terminal_keeps_text_as_text(tmp_path):
+    results = read_results(SAMPLE_2)
+    results.arms[1].name, results.arms[1].has = "[/b]", ["[red]:smile:"]
+    write_results(results, tmp_path / "results.json")
+    assert "[/b]: [red]:smile:" in paceline("bench", tmp_path / "results.json").stdout
 
 
 @pytest.mark.parametrize(
@@ -84,6 +177,8 @@ def test_the_report_is_self_contained_and_keeps_text_as_text():
         (["verify", "ftp://x"], "no address"),
         (["bench", "127.0.0.1:9", "--concurrency", "1,0"], "--concurrency"),
         (["bench", "127.0.0.1:9", "--json", "no/such/folder.json"], "--json"),
+        (["bench", "127.0.0.1:9", "--peer-arg", "dtype=half"], "--peer-arg is for starting"),
+        (["bench", "config.yaml", "--peer-arg", "dtype"], "write NAME=VALUE"),
         (["bench", "missing.yaml"], "cannot read missing.yaml"),
     ],
 )

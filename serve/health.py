@@ -69,7 +69,10 @@ class Watchdog:
     async def _watch(self) -> None:
         children: list[psutil.Process] = psutil.Process().children(recursive=True)
         while not self.ailment():
+            slept_at = time.monotonic()
             await asyncio.sleep(1)
+            if time.monotonic() - slept_at > _FROZEN_SECONDS:
+                continue  # the whole server was suspended, and the engine has had no time to answer
             if self._stalls.stalled(self._link.unanswered_seconds):
                 self._failure = "the engine has stopped answering"
         logger.error("Ending this replica, since %s. Serve will replace it.", self.ailment())

@@ -1,4 +1,4 @@
-"""What this machine offers vLLM: cores, memory, instructions and OpenMP. Loads no vLLM."""
+"""What this machine offers vLLM: cores, instructions and OpenMP. Loads no vLLM."""
 
 import math
 import os
@@ -9,8 +9,6 @@ import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 # With more cores than this, one can be left to the scheduler and the API server.
 _CROWDED_CORES = 4
@@ -39,19 +37,14 @@ def can_compile() -> bool:
     return bool(shutil.which(os.environ.get("CXX", "g++"))) and headers.exists()
 
 
-def memory() -> int:
-    limit = _cgroup("memory.max")
-    return min(int(limit[0]) if limit else sys.maxsize, psutil.virtual_memory().total)
-
-
-def free_memory() -> int:
-    return psutil.virtual_memory().available
+def cpuinfo(field: str) -> str:
+    found = re.search(rf"^(?:{field})\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    return found[1] if found else ""
 
 
 def instructions() -> set[str]:
     """As Linux names them."""
-    listed = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
-    return set(listed[1].split() if listed else ())
+    return set(cpuinfo("flags|Features").split())
 
 
 def has_bf16(environ: Mapping[str, str]) -> bool:

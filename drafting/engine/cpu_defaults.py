@@ -5,6 +5,7 @@ from typing import Any
 
 from drafting.checkpoint import Checkpoint, UnreachableError, read_checkpoint
 from drafting.engine import cpu, precision
+from drafting.engine.host_memory import memory_bytes
 from drafting.engine.precision import Precision
 from drafting.faults import PacelineError
 from drafting.spec import whole_number
@@ -26,21 +27,21 @@ def cpu_options(
     options: Mapping[str, Any], environ: Mapping[str, str], slots: int = 1
 ) -> tuple[dict[str, Any], Precision]:
     """`options` with defaults for one of `slots` engines on this machine. The user's stay."""
-    chosen = dict(options)
+    chosen, (available, total) = dict(options), memory_bytes()
     chosen.setdefault("enforce_eager", not (wants_compiling(options) and cpu.can_compile()))
     if "VLLM_CPU_KVCACHE_SPACE" not in environ and "gpu_memory_utilization" not in chosen:
         # vLLM's own default takes nearly all the machine's memory.
-        chosen.setdefault("kv_cache_memory_bytes", min(3 * _GIB, max(_GIB, cpu.memory() // 6)))
+        chosen.setdefault("kv_cache_memory_bytes", min(3 * _GIB, max(_GIB, total // 6)))
 
     if not (models := _dense_text_models(options)):
-        picked = Precision("auto", "Paceline chooses only for dense, unquantised text models")
+        picked = Precision("auto", "Paceline chooses only for a dense text model in safetensors")
     else:
         if options.get("enable_chunked_prefill") is not False:
             seqs = whole_number(options.get("max_num_seqs"), 1)
             chosen.setdefault("max_num_batched_tokens", max(_TOKENS_A_STEP, 4 * seqs))
         if "num_gpu_blocks_override" not in options:
             chosen.setdefault("block_size", _BLOCK_SIZE)
-        picked = _precision(models, chosen, environ, slots)
+        picked = _precision(models, chosen, environ, min(available, total // slots))
     if "dtype" in options:
         picked = Precision(str(options["dtype"]), "the config says so")
     return {"dtype": picked.dtype} | chosen, picked
@@ -54,12 +55,12 @@ def _dense_text_models(options: Mapping[str, Any]) -> list[Checkpoint]:
         models = [read_checkpoint(name, revision and str(revision)) for name, revision in named]
     except (PacelineError, UnreachableError):  # vLLM may yet find it, or else says why not
         return []
-    ordinary = precision.is_dense_text_model(models[0], options)
+    ordinary = precision.is_dense_text_model(models[0], options) and models[0].tensors
     return models if ordinary and not any(map(precision.is_unusual, models[1:])) else []
 
 
 def _precision(
-    models: list[Checkpoint], options: Mapping[str, Any], environ: Mapping[str, str], slots: int
+    models: list[Checkpoint], options: Mapping[str, Any], environ: Mapping[str, str], free: int
 ) -> Precision:
     target = models[0]
     longest = target.number("max_position_embeddings", "n_positions") or 2048
@@ -75,6 +76,6 @@ def _precision(
         precision.Room(context, cache),
         precision.Room(
             precision.float32_peak_bytes(models, cache, bool(options["enforce_eager"])),
-            min(cpu.memory() // slots, cpu.free_memory()),
+            free,
         ),
     )

@@ -13,16 +13,15 @@ from typing import Any
 
 import yaml
 
-from drafting.engine.cpu import cpu_environment, cpu_options, usable_cores
+from drafting.engine.cpu import cpu_environment, has_bf16, usable_cores
+from drafting.engine.cpu_defaults import cpu_options
 from drafting.engine.options import (
     INT8_DRAFTS,
-    INT8_MODEL,
     drafter_options,
     paceline_options,
     plain_options,
 )
 from drafting.engine.process import plain_vllm_command
-from serve.bench.machine import cpu_flags
 from serve.bench.server import Launch, serving
 from serve.config import Config
 from serve.config_file import App, ConfigFile
@@ -49,21 +48,25 @@ def describe(
     config: Config,
     options: Mapping[str, Any],
     k: int | None,
-    flags: Collection[str],
+    bf16: bool,
     also: Collection[str] = (),
 ) -> list[str]:
-    """What an arm has, from its resolved options. `k` is None for Paceline; `flags` the CPU's."""
-    dtype, drafter = options.get("dtype", "auto"), config.drafter
+    """What an arm has, from its resolved options. `k` is None for Paceline; `bf16` is the CPU's."""
+    dtype, drafter, eager = (
+        options.get("dtype", "auto"),
+        config.drafter,
+        options.get("enforce_eager"),
+    )
     has = [
         "the checkpoint's precision" if dtype == "auto" else str(dtype),
-        "eager" if options.get("enforce_eager") else "compiled",
+        "eager" if eager else "compiled",
     ]
     if drafter and k != 0:
         apart = config.drafter_spec() if k is None else None
         own = drafter_options(apart) if apart else options
-        asked = any(f"additional_config.{key}" in own for key in (INT8_DRAFTS, INT8_MODEL))
         if_asked = {"bfloat16": "int8", "auto": "int8 if the checkpoint is bfloat16"}
-        int8 = asked and "avx512_bf16" in flags and if_asked.get(own.get("dtype", "auto"))
+        asked = f"additional_config.{INT8_DRAFTS}" in own
+        int8 = asked and bf16 and if_asked.get(own.get("dtype", "auto"))
         source = " ".join(filter(None, (drafter.method, Path(drafter.model or "").name)))
         has.append(f"drafter {source} ({int8 or 'not int8'})")
         if apart:
@@ -73,6 +76,11 @@ def describe(
         has.append(f"K tuned among {choice}" if len(lengths) > 1 else f"K fixed at {choice}")
     else:
         has.append("no drafter")
+    if k is None and eager and config.accelerator.is_cpu:
+        if not bf16 or dtype not in ("bfloat16", "auto"):
+            has.append("16-bit weights, where the checkpoint's are, under float32 arithmetic")
+        if drafter and drafter.method == "draft_model":
+            has.append("recorded drafter passes")
     named = dict.fromkeys(key for key in (*_NOTABLE_OPTIONS, *also) if key in options)
     return has + [f"{key}={options[key]}" for key in named if key not in ("dtype", "enforce_eager")]
 
@@ -83,15 +91,16 @@ def paceline(
     """`config` is that of the file at `path`, where it is not the application's."""
     config = config or app.config
     options = paceline_options(spec := config.engine_spec())
+    environ = os.environ | dict(app.env_vars)
     if spec.on_cpu:
-        options = cpu_options(options, os.environ | dict(app.env_vars))
+        options, _ = cpu_options(options, environ, config.cpu_share(0)[1])
 
     def launch() -> Launch:
         port = free_port()
         command = [sys.executable, "-P", "-m", "serve.cli", "run", str(path), "--port", str(port)]
         return Launch(command, {}, f"http://127.0.0.1:{port}{app.route_prefix.rstrip('/')}")
 
-    return Contender(name, None, describe(config, options, None, cpu_flags()), launch)
+    return Contender(name, None, describe(config, options, None, has_bf16(environ)), launch)
 
 
 @contextlib.contextmanager
@@ -124,17 +133,16 @@ def plain(app: App, k: int, peer_args: Mapping[str, Any]) -> Contender:
     options = {key: value for key, value in options.items() if value is not None}
     if spec.on_cpu:
         environ = os.environ | env
-        options = cpu_options(options, environ)
-        env |= cpu_environment(
-            options, environ, usable_cores(), spec.devices, *app.config.cpu_share(0)
-        )
+        slot, slots = app.config.cpu_share(0)
+        options, _ = cpu_options(options, environ, slots)
+        env |= cpu_environment(options, environ, usable_cores(), spec.devices, slot, slots)
 
     def launch() -> Launch:
         port = free_port()
         command = plain_vllm_command(options | {"host": "127.0.0.1", "port": port})
         return Launch(command, env, f"http://127.0.0.1:{port}")
 
-    has = describe(app.config, options, k, cpu_flags(), also=peer_args)
+    has = describe(app.config, options, k, has_bf16(os.environ | env), also=peer_args)
     return Contender(f"vLLM K={k}" if k else "vLLM, no speculation", k, has, launch)
 
 

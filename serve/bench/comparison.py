@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from drafting.engine.host_memory import memory_bytes
 from drafting.faults import PacelineError
 from serve.bench import machine
 from serve.bench.arms import Contender
@@ -82,9 +83,7 @@ class Comparison:
     def _start_those_that_fit(self, waiting: list[Contender], stack: ExitStack) -> list[_Started]:
         """Takes them off `waiting`."""
         group = []
-        while waiting and another_fits(
-            [arm.memory_bytes for arm in self._arms], *machine.memory_bytes()
-        ):
+        while waiting and another_fits([arm.memory_bytes for arm in self._arms], *memory_bytes()):
             try:
                 group.append(self._start(waiting[0], stack))
             except NoRoomError:  # with options of its own, a peer may be the largest yet

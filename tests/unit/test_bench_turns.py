@@ -8,10 +8,12 @@ import numpy as np
 import psutil
 import pytest
 
+from drafting.engine import cpu
+from drafting.engine.host_memory import cgroup_memory
 from drafting.faults import PacelineError
 from serve.bench import arms
 from serve.bench.intervals import critical_t, estimate
-from serve.bench.machine import cgroup_memory, cpu_name
+from serve.bench.machine import cpu_name
 from serve.bench.peer_args import read_peer_args
 from serve.bench.schedule import another_fits, in_order
 from serve.bench.server import Launch, NoRoomError, serving
@@ -119,11 +121,14 @@ def config_file(folder, dtype, **drafter):
     ],
 )
 def test_each_arm_states_what_it_has(tmp_path, monkeypatch, dtype, flags, told):
-    monkeypatch.setattr(arms, "cpu_flags", lambda: flags)
+    monkeypatch.setattr(cpu, "instructions", lambda: flags)
     (app,) = config_file(tmp_path, dtype).apps
     ours, fixed = arms.paceline(tmp_path, app).has, arms.plain(app, 3, {}).has
     assert ours[:4] == [dtype, "eager", f"drafter draft_model small ({told})", "K tuned among 0/2"]
     assert fixed[:4] == [dtype, "eager", "drafter draft_model small (not int8)", "K fixed at 3"]
+    assert "recorded drafter passes" in ours
+    assert any("16-bit weights" in text for text in ours) == (told != "int8")
+    assert not any("16-bit" in text or "recorded" in text for text in fixed)
 
 
 def test_peer_args_reach_plain_vllm(tmp_path):

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from drafting.engine import cpu
+from drafting.engine import cpu, cpu_defaults
 from drafting.engine.cpu_defaults import cpu_options
 
 GIB = 1 << 30
@@ -33,8 +33,7 @@ def pick(tmp_path, monkeypatch):
 
     def pick(has=SKYLAKE, gib=24, free=24, environ=(), slots=1, config=(), drafter=None, **written):
         monkeypatch.setattr(cpu, "instructions", lambda: has)
-        monkeypatch.setattr(cpu, "memory", lambda: gib * GIB)
-        monkeypatch.setattr(cpu, "free_memory", lambda: free * GIB)
+        monkeypatch.setattr(cpu_defaults, "memory_bytes", lambda: (free * GIB, gib * GIB))
         options = {"model": checkpoint("target", dict(config)), "max_model_len": 4096} | written
         if drafter is not None:
             options["speculative_config"] = {"model": checkpoint("drafter", drafter)}

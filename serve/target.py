@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from cluster.local import keep_replica_on_loopback
 from drafting.engine.cpu import cpu_environment, usable_cores
 from drafting.engine.cpu_defaults import cpu_options
 from drafting.engine.generations import follow_generations
+from drafting.engine.head_start import loading_vllm
 from drafting.engine.limits import installed_vllm, version_faults
 from drafting.engine.options import paceline_options
 from drafting.engine.process import QUIET_ENVIRONMENT
@@ -53,6 +55,18 @@ async def _take_keys() -> Keys:
     return keys
 
 
+async def _prepare_cpu(config: Config, options: dict[str, Any]) -> AbstractContextManager[None]:
+    """Complete `options` and the environment, and return the context in which to import vLLM."""
+    slot, slots = claim_cpu_share(config)
+    chosen, precision = await asyncio.to_thread(cpu_options, options, os.environ, slots)
+    print(f"{NOTE_PREFIX}{config.target.model} runs in {precision}.", flush=True)
+    options.update(chosen)
+    devices = config.engine_spec().devices
+    os.environ.update(cpu_environment(options, os.environ, usable_cores(), devices, slot, slots))
+    holds_the_model = "VLLM_CPU_OMP_THREADS_BIND" not in os.environ
+    return loading_vllm(engine_too=holds_the_model and options["enforce_eager"] is True)
+
+
 @serve.ingress()
 class Target:
     async def __init__(self, config: Config, *_drafter: object) -> None:  # type: ignore[misc]
@@ -74,15 +88,9 @@ class Target:
             spec = replace(spec, speculation=replace(spec.speculation, lengths=lengths))
         options, keys = paceline_options(spec), await _take_keys()
         os.environ.update(QUIET_ENVIRONMENT | os.environ)
-        if spec.on_cpu:
-            slot, slots = claim_cpu_share(config)
-            options, precision = await asyncio.to_thread(cpu_options, options, os.environ, slots)
-            print(f"{NOTE_PREFIX}{spec.model} runs in {precision}.", flush=True)
-            os.environ.update(
-                cpu_environment(options, os.environ, usable_cores(), spec.devices, slot, slots)
-            )
-
-        from drafting.engine.server import Engine  # vLLM reads the environment as it loads
+        loading = await _prepare_cpu(config, options) if spec.on_cpu else nullcontext()
+        with loading:
+            from drafting.engine.server import Engine  # vLLM reads the environment as it loads
 
         self._engine = await Engine.start(options, staged=spec.spans_nodes)
         # A benchmark may ask for made-up acceptance. What is rolled out never may.

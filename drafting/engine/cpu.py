@@ -82,6 +82,8 @@ def cpu_environment(
             "OMP_NUM_THREADS": str(len(share)),
             "KMP_BLOCKTIME": "5",
             "KMP_TPAUSE": "0",
+            # After a fork, Intel's OpenMP would bind every replica to the same first cores.
+            "KMP_AFFINITY": environ.get("KMP_AFFINITY", "none"),
         }
     groups = _split(share[1:] if len(share) > _CROWDED_CORES * devices else share, devices)
     return added | {"VLLM_CPU_OMP_THREADS_BIND": "|".join(",".join(map(str, g)) for g in groups)}

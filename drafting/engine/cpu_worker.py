@@ -1,6 +1,7 @@
 """vLLM's CPU worker, with exact sampling, faster models, and a drafter that rests at K=0."""
 
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from drafting.engine.cpu import has_bf16
 from drafting.engine.cpu_graphs import Graphed
 from drafting.engine.cpu_sampling import mend_rejection_sampler
 from drafting.engine.fused import fuse
-from drafting.engine.half_weights import use_half_weights
+from drafting.engine.half_weights import half_weights
 from drafting.engine.int8 import quantize
 from drafting.engine.limits import why_k_is_held
 from drafting.engine.options import INT8_DRAFTS, IS_DRAFTER
@@ -25,9 +26,10 @@ class CpuWorker(OutsideDraftWorker, CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         _reuse_compiled_models()
         mend_rejection_sampler()
-        if self.model_config.enforce_eager and not self._multiplies_in_bf16:
-            use_half_weights()  # the compiler cannot follow its kernel
-        super().load_model(*args, **kwargs)
+        # The compiler cannot follow that kernel.
+        halved = self.model_config.enforce_eager and not self._multiplies_in_bf16
+        with half_weights() if halved else nullcontext():
+            super().load_model(*args, **kwargs)
         runner, speculation = self.model_runner, self.speculative_config
         if IS_DRAFTER in self.vllm_config.additional_config:
             self._speed_up_drafter(runner.model, self.model_config)

@@ -15,9 +15,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 
 from drafting.engine.arguments import Arguments
+from drafting.engine.head_start import inspect_models_here
 from drafting.remote.lookahead import Guesses, Lookahead
 from drafting.remote.service import Service
 
@@ -76,6 +78,8 @@ def run_drafter(job: Mapping[str, Any]) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     with open(job["reports"], "w", buffering=1) as reports:
         try:
+            if current_platform.is_cpu():
+                inspect_models_here()
             generator = VllmGenerator(job["options"], job["overlap"])
             generator.warm_up()
             family = socket.AF_INET6 if ":" in job["host"] else socket.AF_INET

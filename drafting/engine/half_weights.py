@@ -6,8 +6,11 @@ slow that verifying K tokens costs K steps. PyTorch's FBGEMM kernel widens float
 registers, and so has neither cost.
 """
 
-from collections.abc import Callable
-from functools import cache
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +21,31 @@ _FLOAT32_ROUNDING = 2.0**-24
 _WEIGHTS_AT_ONCE = 1 << 18  # what stays in the processor's cache
 
 
-def use_half_weights() -> None:
-    """Call before the model is loaded."""
+@contextmanager
+def half_weights() -> Iterator[None]:
+    """For the models that are loaded in this block."""
+    waiting: list[HalfLinear] = []
+
+    def dispatch(layer: Any, remove_weight: bool) -> None:
+        weight = layer.weight.detach()
+        if weight.is_meta or weight.ndim != 2 or not fits_float16(weight):
+            _vllm_dispatch(layer, remove_weight)
+            return
+        layer.cpu_linear = HalfLinear(weight)
+        if remove_weight:  # else an embedding, which is multiplied only if it is also the head
+            layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
+            waiting.append(layer.cpu_linear)
+
     if "fbgemm" in torch.backends.quantized.supported_engines:  # x86 with AVX2
-        utils.dispatch_cpu_unquantized_gemm = _dispatch
+        utils.dispatch_cpu_unquantized_gemm = dispatch
+    try:
+        yield
+    finally:
+        utils.dispatch_cpu_unquantized_gemm = _vllm_dispatch
+    # One core packs only 100 million weights a second, and a new thread is bound to this one's.
+    unbind = partial(os.sched_setaffinity, 0, os.sched_getaffinity(os.getppid()))
+    with ThreadPoolExecutor(torch.get_num_threads(), initializer=unbind) as pool:
+        list(pool.map(HalfLinear.pack, waiting))
 
 
 def fits_float16(weight: Any) -> bool:
@@ -29,35 +53,25 @@ def fits_float16(weight: Any) -> bool:
 
     It holds every bfloat16 from 2^-17 to 65,504 exactly, so 16-bit checkpoints nearly always pass.
     """
-    for part in weight.reshape(-1).split(_WEIGHTS_AT_ONCE):
+    for part in map(torch.Tensor.float, weight.reshape(-1).split(_WEIGHTS_AT_ONCE)):
         error = part.half().float().sub_(part)
         if not error.dot(error) <= _FLOAT32_ROUNDING**2 * part.dot(part):
             return False
     return True
 
 
-def half_linear(weight: Any) -> Callable[[Any], Any]:
-    packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
-    multiply = torch.ops.quantized.linear_dynamic_fp16.default._op  # past slow checks in Python
-    return lambda x: multiply(x, packed)
+class HalfLinear:
+    def __init__(self, weight: Any) -> None:
+        self._weight, self._packed = weight, None
+        # `_op` is the kernel's entry, past checks in Python.
+        self._multiply = torch.ops.quantized.linear_dynamic_fp16.default._op
 
+    def pack(self) -> None:
+        if self._packed is None:
+            self._packed = torch.ops.quantized.linear_prepack_fp16(self._weight.float(), None)
+            self._weight = None
 
-def _dispatch(layer: Any, remove_weight: bool) -> None:
-    weight = layer.weight
-    if weight.is_meta or weight.ndim != 2 or not fits_float16(wide := weight.detach().float()):
-        _vllm_dispatch(layer, remove_weight)
-        return
-    if remove_weight:
-        multiply = half_linear(wide)
-        layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
-    else:  # an embedding, which is multiplied only if it is also the model's head
-        packed = cache(lambda: half_linear(layer.weight.detach().float()))
-
-        def multiply(x: Any) -> Any:
-            return packed()(x)
-
-    def linear(x: Any, _weight: Any, bias: Any) -> Any:
-        y = multiply(x.float())
+    def __call__(self, x: Any, _weight: Any, bias: Any) -> Any:
+        self.pack()
+        y = self._multiply(x.float(), self._packed)
         return (y if bias is None else y.add_(bias)).to(x.dtype)
-
-    layer.cpu_linear = linear

@@ -28,6 +28,8 @@ from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
 from drafting.step import Step
 
+_CPU_WARM_UP_K = 2
+
 
 class Engine:
     def __init__(self, client: Any, app: FastAPI, cleanup: contextlib.AsyncExitStack) -> None:
@@ -89,7 +91,12 @@ class Engine:
                 pass
 
         logprobs = min(1, abs(self.client.model_config.max_logprobs)) or None
-        await generate("alone", temperature=0, logprobs=logprobs)
+        config = self.client.vllm_config
+        quick = config.device_config.device_type == "cpu" and config.model_config.enforce_eager
+        if quick:  # no shape is compiled, and each token verified takes its time
+            await self.exchange(Plan.fixed(min(config.num_speculative_tokens, _CPU_WARM_UP_K)))
+        else:
+            await generate("alone", temperature=0, logprobs=logprobs)
         await asyncio.gather(
             generate("greedy", temperature=0, logprobs=logprobs), generate("sampled")
         )

@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from serve.bench import arms, machine
+from serve.bench import arms, comparison
 from serve.bench.comparison import Comparison
 from serve.bench.load import Load
 from serve.bench.prompts import read_workloads
@@ -97,10 +97,10 @@ def test_peers_come_in_groups_and_then_alone_as_memory_runs_short(models, tmp_pa
         up.append(len(set(psutil.Process().children()) - others))
 
     others = set(psutil.Process().children())
-    comparison = Comparison(Load(read_workloads([]), [1], False, 8, 1, repeats=2), save, print)
+    run = Comparison(Load(read_workloads([]), [1], False, 8, 1, repeats=2), save, print)
     available = iter([1 << 40, 0, 1 << 40, 0, 0])
-    monkeypatch.setattr(machine, "memory_bytes", lambda: (next(available), 1 << 40))
-    results = comparison.of_arms([arms.plain(app, 0, {})] * 4, together=True, hardware={})
+    monkeypatch.setattr(comparison, "memory_bytes", lambda: (next(available), 1 << 40))
+    results = run.of_arms([arms.plain(app, 0, {})] * 4, together=True, hardware={})
     assert [list(arm.by_turn()) for arm in results.arms] == [[0, 1, 2, 3], [0, 1], [2, 3], [2, 3]]
     assert [arm.alternated for arm in results.arms[1:]] == [True, True, False]
     assert up == [2, 2, 2, 2, 1, 1]

@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+from drafting.engine.cpu import usable_cores
 from serve.bench.arms import free_port
 from tests.servers import eventually, on_the_v2_runner, paceline, serving, write_config
 from tests.tiny import args_for
@@ -26,6 +28,12 @@ def test_a_fleet_with_a_useless_drafter_from_start_to_ctrl_c(models, tmp_path, p
             for connection in process.net_connections():
                 for address in (connection.raddr, connection.laddr):
                     assert not address or address.ip.endswith(("127.0.0.1", "::1")), process
+
+        engines = server.named("EngineCore")
+        assert len(engines) == 2
+        if len(usable_cores()) <= 8:  # then no thread is bound, least of all both to one core
+            assert all(set(e.cpu_affinity()) == os.sched_getaffinity(0) for e in engines)
+        assert "runs in float32, because the config says so" in server.log
 
         def everyone_has_stopped_drafting():
             with ThreadPoolExecutor() as pool:
@@ -81,6 +89,19 @@ def test_an_engine_that_cannot_start_ends_the_run_with_the_cause(models, tmp_pat
         assert server.process.returncode == 1
         assert "less than requested memory" in server.log
         assert "Traceback" not in server.log
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("launcher", ["paceline", "serve"])
+def test_an_option_that_only_the_replica_checks_is_named(models, tmp_path, launcher):
+    args = args_for(models, "draft_model", tool_call_parser="qwen3xml")
+    with serving(tmp_path, args, launcher, wait=False) as server:
+        told = "target.engine_args.tool_call_parser: is 'qwen3xml'; did you mean 'qwen3_xml'?"
+        eventually(lambda: told in server.log, 200)
+        if launcher == "paceline":
+            assert server.process.wait(60) == 1
+            assert re.search(r"line \d+: target.engine_args.tool_call_parser", server.log)
+            assert "Traceback" not in server.log
 
 
 @pytest.mark.extended

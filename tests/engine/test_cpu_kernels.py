@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from vllm.model_executor.layers import utils
 
 from drafting.engine import half_weights
 from drafting.engine.cpu_graphs import Graphed
@@ -10,7 +11,8 @@ from drafting.engine.cpu_graphs import Graphed
 def layer_of(weight, remove_weight=True):
     layer = torch.nn.Module()
     layer.weight = torch.nn.Parameter(weight, requires_grad=False)
-    half_weights._dispatch(layer, remove_weight)
+    with half_weights.half_weights():
+        utils.dispatch_cpu_unquantized_gemm(layer, remove_weight)
     return layer
 
 
@@ -25,6 +27,7 @@ def test_half_weights_multiply_as_closely_as_float32(tokens, remove_weight):
     x, bias = random(tokens, 1000), random(200)
     assert half_weights.fits_float16(weight)
     layer = layer_of(weight, remove_weight)
+    assert isinstance(layer.cpu_linear, half_weights.HalfLinear)
     exact = x.double() @ weight.double().T + bias
     assert torch.allclose(layer.cpu_linear(x, layer.weight, bias).double(), exact, 0, 5e-6)
     assert layer.weight.numel() == (0 if remove_weight else weight.numel())

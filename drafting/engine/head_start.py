@@ -1,0 +1,57 @@
+"""Shortens a start on a CPU, where vLLM is loaded three times in a row: in the replica, in a
+process that only inspects the model's class, and in the engine's process. Loads no vLLM by itself.
+"""
+
+import gc
+import multiprocessing
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import forkserver
+from multiprocessing.context import ForkServerContext, ForkServerProcess
+
+
+class _EngineProcess(ForkServerProcess):
+    """vLLM sets variables for its engine after the fork server has started."""
+
+    def start(self) -> None:
+        self._environ = dict(os.environ)
+        super().start()
+
+    def run(self) -> None:
+        os.environ.update(self._environ)
+        super().run()
+
+
+class _Context(ForkServerContext):
+    Process = _EngineProcess
+
+
+@contextmanager
+def loading_vllm(engine_too: bool) -> Iterator[None]:
+    """Import vLLM in this block. With `engine_too`, the engine's process does so meanwhile.
+
+    That process cannot then be given libraries to preload, nor settings for the compiler.
+    """
+    if engine_too:
+        # Not the worker: it imports numba, which breaks vLLM's search for its own kernels.
+        multiprocessing.set_forkserver_preload(["drafting.engine.core"])
+        forkserver.ensure_running()
+    gc.disable()  # it would search a growing heap again and again, for a quarter of the time
+    try:
+        yield
+    finally:
+        gc.enable()
+
+    inspect_models_here()
+    if engine_too:
+        from vllm.v1.engine import utils
+
+        utils.get_mp_context = _Context
+
+
+def inspect_models_here() -> None:
+    """vLLM does it in another process, so as to leave the GPU untouched."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()

@@ -23,8 +23,10 @@ BATCH, REPLICAS, STEPS_A_SECOND, REPORT_SECONDS, LOAD_SECONDS = 256, 64, 100, 0.
 
 
 def microseconds_a_step() -> float:
+    from vllm import SamplingParams
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.request import Request
 
     from drafting.engine.scheduler import PacedScheduler
 
@@ -32,11 +34,11 @@ def microseconds_a_step() -> float:
     scheduled = SchedulerOutput.make_empty()
     scheduled.num_scheduled_tokens = dict.fromkeys(names, 4)
     scheduled.scheduled_spec_decode_tokens = {name: [1, 2, 3] for name in names}
-    scheduled.scheduled_cached_reqs.num_computed_tokens = [500] * BATCH
     sampled = [[7] * (1 + n % 4) for n in range(BATCH)]
     result = ModelRunnerOutput(names, {name: n for n, name in enumerate(names)}, sampled)
     scheduler = PacedScheduler.__new__(PacedScheduler)  # recording reads only these two
-    scheduler.requests, scheduler.recorder = dict.fromkeys(names), Recorder(3)
+    scheduler.requests = {name: Request(name, [1] * 500, SamplingParams(), None) for name in names}
+    scheduler.recorder = Recorder(3)
     scheduler.recorder.follow(Tuner(LENGTHS).plan())
 
     repeats, started = 4000, time.perf_counter()
@@ -57,7 +59,9 @@ def actor_load() -> str:
     def step() -> Step:
         batch, k = int(rng.integers(128, BATCH + 1)), int(rng.choice([3] * 18 + [2, 4]))
         accepted = np.minimum(rng.geometric(0.3, batch) - 1, k).astype(np.uint8).tobytes()
-        return Step(k, 0.01 * rng.lognormal(0, 0.05), accepted, bytes([k]) * batch)
+        prompts = int(rng.integers(32, 513, rng.poisson(3)).sum())
+        seconds = (0.01 + 1e-5 * prompts) * rng.lognormal(0, 0.05)
+        return Step(k, seconds, accepted, bytes([k]) * batch, prompts, 500 * batch)
 
     steps = [step() for _ in range(round(STEPS_A_SECOND * REPORT_SECONDS))]
     report = Report(Replica("", "node", "MI355X"), steps, Totals.of(steps))

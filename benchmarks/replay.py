@@ -7,6 +7,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as in the Autotuner actor
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -14,10 +15,11 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks import full_server, short_runs
 from benchmarks.sweeps import PUBLISHED, Phase, Sweep, load
 from drafting import Plan, Step, Tuner
 
-STEPS_A_PLAN = 25
+STEPS_A_PLAN, CPU_RUNS = 25, 10
 SCENARIOS = {
     "steady": [Phase(6000, 32)],
     "shifting": [
@@ -28,6 +30,7 @@ SCENARIOS = {
         Phase(1000, 256, health=0.25),
         Phase(1000, 32),
     ],
+    "contexts": [Phase(1500, 32, context=n) for n in (1000, 50_000, 8000, 50_000, 1000)],
 }
 
 
@@ -76,7 +79,13 @@ def best_fixed(sweep: Sweep, phases: list[Phase]) -> float:
     )
 
 
-def score(sweep: Sweep, phases: list[Phase], seed: int) -> dict[str, float]:
+def score(scenario: str, sweep: Sweep, seed: int) -> dict[str, float]:
+    if scenario == "full server":
+        prompts = full_server.PROMPT_COSTS[seed % len(full_server.PROMPT_COSTS)]
+        return {"Paceline": full_server.score(sweep, prompts, seed)}
+    if scenario == "every K loses":
+        scenario, sweep = "steady", sweep.losing()
+    phases = SCENARIOS[scenario]
     return {
         "Paceline": replay(Tuner(sweep.lengths), sweep, phases, seed),
         "best fixed K": best_fixed(sweep, phases),
@@ -88,14 +97,20 @@ def main() -> None:
     sweeps = load(Path(sys.argv[1]) if len(sys.argv) > 1 else PUBLISHED)
     table = Table("Scenario", "Policy", "Mean", "Worst", "Worst sweep")
     table.title = f"A replay of {len(sweeps)} published sweeps: share of the best K's tok/s"
+    cpus = Table("CPU", "Streams", "Mean", "Worst")
+    cpus.title = f"{CPU_RUNS} short runs on a simulated CPU: share of the best K's tok/s"
     with ProcessPoolExecutor() as pool:
-        for name, phases in SCENARIOS.items():
-            rows = list(pool.map(score, sweeps, [phases] * len(sweeps), range(len(sweeps))))
+        for name in (*SCENARIOS, "every K loses", "full server"):
+            rows = list(pool.map(partial(score, name), sweeps, range(len(sweeps))))
             for policy in rows[0]:
                 scores = [row[policy] for row in rows]
                 worst = sweeps[scores.index(min(scores))].name
                 table.add_row(name, policy, f"{fmean(scores):.3f}", f"{min(scores):.3f}", worst)
-    Console().print(table)
+        runs = pool.map(partial(short_runs.score, seeds=range(CPU_RUNS)), short_runs.CPUS.values())
+        for name, by_streams in zip(short_runs.CPUS, runs, strict=True):
+            for streams, scores in by_streams.items():
+                cpus.add_row(name, str(streams), f"{fmean(scores):.3f}", f"{min(scores):.3f}")
+    Console().print(table, cpus)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import csv
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,8 @@ class Phase:
     batch: int
     health: float = 1.0
     """Multiplies the chance of acceptance at every position."""
+    context: int = 0
+    """Tokens in the cache for each request."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Sweep:
     cost: dict[int, float]
     """By K, a step's time in baseline steps, at batch 32."""
     survival: dict[int, list[float]]
+    drafting_attention: float = 12.0
+    """How much more a token of context costs at K>0, whose kernel does not split the cache."""
 
     @property
     def lengths(self) -> list[int]:
@@ -33,7 +37,9 @@ class Sweep:
 
     def seconds(self, k: int, phase: Phase) -> float:
         load = phase.batch / 32
-        return 0.01 * (0.8 + 0.2 * load + (self.cost[k] - 1) * (0.3 + 0.7 * load))
+        short = 0.8 + 0.2 * load + (self.cost[k] - 1) * (0.3 + 0.7 * load)
+        attention = load * phase.context / 50_000 * (self.drafting_attention if k else 1)
+        return 0.01 * (short + attention)
 
     def surviving(self, k: int, phase: Phase) -> np.ndarray:
         return np.array(self.survival[k]) * phase.health ** np.arange(1, k + 1)
@@ -44,11 +50,25 @@ class Sweep:
     def rate(self, k: int, phase: Phase) -> float:
         return self.tokens(k, phase) / self.seconds(k, phase)
 
+    def accept(self, k: int, phase: Phase, rng: np.random.Generator) -> np.ndarray:
+        survived = rng.random((phase.batch, 1)) < self.surviving(k, phase)
+        return survived.sum(axis=1).astype(np.uint8)
+
     def step(self, k: int, phase: Phase, rng: np.random.Generator) -> Step:
-        """A noisy step: 8% on the time, and one in a hundred six times slower."""
-        accepted = (rng.random((phase.batch, 1)) < self.surviving(k, phase)).sum(axis=1)
-        noise = max(0.2, rng.normal(1, 0.08)) * (6 if rng.random() < 0.01 else 1)
-        return Step(k, self.seconds(k, phase) * noise, accepted.astype(np.uint8).tobytes())
+        accepted, cached = self.accept(k, phase, rng).tobytes(), phase.batch * phase.context
+        return Step(k, self.seconds(k, phase) * noise(rng), accepted, context_tokens=cached)
+
+    def losing(self) -> "Sweep":
+        """This sweep with a drafter so slow that every K loses to 0, and a larger K loses less."""
+        rates = np.linspace(0.6, 0.88, len(self.cost) - 1)
+        pairs = zip(self.lengths[1:], rates, strict=True)
+        cost = {k: (1 + sum(self.survival[k])) / rate for k, rate in pairs}
+        return replace(self, cost={0: 1.0, **cost})
+
+
+def noise(rng: np.random.Generator) -> float:
+    """8% on a step's time, and one step in a hundred six times slower."""
+    return max(0.2, rng.normal(1, 0.08)) * (6 if rng.random() < 0.01 else 1)
 
 
 def load(path: Path = PUBLISHED) -> list[Sweep]:

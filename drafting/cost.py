@@ -1,131 +1,222 @@
-"""How long a step takes, by batch size and K.
-
-The state is the log of the step time on a grid of batch sizes and K values; a batch between two
-grid sizes is interpolated. Nearby cells are correlated, so one measurement informs its neighbours,
-but every K and every cell also has a term of its own, so steps and dips are learned as they are.
-"""
+"""Learns how long a step takes, from its batch size, K, context and prompts."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from statistics import fmean, median_low
+from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
-from drafting.belief import Array, Belief, rough, smooth
+from drafting.belief import Array
+from drafting.cost_model import DECODING, PROMPTS, CostModel, context_band
+from drafting.linearisation import linearised, log_sum
+from drafting.memory import RememberedCost, RememberedPrompts
+from drafting.mixture import Mixture
 from drafting.plan import BATCH_GRID, band_of
 from drafting.step import Step
+from drafting.timings import OUTLIER_SIGMAS, Noise, Timing, pool
+from drafting.traffic import Traffic
 
-_LOG_GRID = np.log2(np.array(BATCH_GRID, dtype=float))
 _MEMORY_STEPS = 1_000_000
-_OUTLIER_SIGMAS = 3.5
 _SLOW_STEPS_TO_BELIEVE = 3
-_MIN_NOISE = 0.04
 _DRIFT_A_SECOND = 0.04
+# Restored knowledge counts for at most this much, so that fresh evidence soon outweighs it.
+_REMEMBERED_STEPS = 30
 
 
 class Cost:
     def __init__(self, lengths: Sequence[int]) -> None:
         self._column = {k: column for column, k in enumerate(lengths)}
-        k = np.tile(np.array(lengths, dtype=float), len(BATCH_GRID))  # [cell]
-        log_batch = np.repeat(_LOG_GRID, len(lengths))
-        tokens = 2**log_batch * (k + 1)
-        same_k = k[:, None] == k[None, :]
-        nearby = rough(log_batch, 6)
-        growth, drafts = np.log(k + 1), (k > 0).astype(float)
-        cells = (
-            4.0**2  # the hardware's speed
-            + 0.7**2 * smooth(log_batch, 3)  # load, whatever K is
-            + 0.5**2 * smooth(np.log2(tokens), 2.5)  # tokens verified, however they are divided
-            + 0.25**2 * np.outer(growth, growth) * smooth(log_batch, 4)  # drafting further
-            + 0.2**2 * np.outer(drafts, drafts) * nearby  # drafting at all
-            + 0.08**2 * rough(k, 4) * nearby  # steps in K
-            + 0.08**2 * same_k * nearby  # dips at one K
-            + 0.02**2 * np.eye(len(k))
-        )
-        # The last number of the state is the effect of long contexts.
-        prior = np.pad(cells, (0, 1))
-        prior[-1, -1] = 0.3**2
-        # A first guess: reading the weights, plus drafting, plus arithmetic on each token.
-        guess = np.log(0.02 * (1 + 0.08 * k + tokens / 128))
-        self._belief = Belief(np.append(guess, 0.1), prior, _MEMORY_STEPS)
-        # How a sudden change moves the state: it may hit every K, or only the one that showed it.
-        self._jump = np.pad(0.5 + 0.5 * same_k * nearby, (0, 1))
-        self._noise = 0.1
-        self._context = 0.0
-        self._previous: tuple[int, int, float] | None = None
-        self._slow: Counter[int] = Counter()
-        self.measured: Counter[tuple[int, int]] = Counter()
-        """Timed steps seen, by band and K."""
+        self._model = CostModel(lengths)
+        self._belief = Mixture(*self._model.guesses(), self._model.prior(), _MEMORY_STEPS)
+        self._noise, self._prompt_noise = Noise(), Noise()
+        self._previous: Step | None = None
+        self._odd: Counter[tuple[int, bool]] = Counter()  # surprising steps in a row
+        self._decoding: dict[tuple[int, ...], Timing] = {}  # by band, K and context
+        self._prompts: dict[tuple[int, ...], Timing] = {}  # by octave of tokens, and K>0
+        self.measured = np.zeros((len(BATCH_GRID), len(lengths)))
+        """Steps learned from, by band and K."""
 
-    def age(self, steps: Sequence[Step]) -> None:
+    def observe(self, steps: Sequence[Step]) -> None:
         self._belief.age(len(steps))
+        steps = [step for step in steps if step.measurable and step.k in self._column]
+        if not steps:
+            return
         # A machine speeds up and slows down from second to second, at every K alike. Allowing for
         # that, a K is judged against the steps around it, not those of a quieter minute.
-        seconds = sum(step.seconds for step in steps if step.timed)
-        self._belief.cov[:-1, :-1] += _DRIFT_A_SECOND**2 * min(seconds, 60)
-
-    def observe(self, steps: Iterable[Step]) -> None:
-        groups: defaultdict[tuple[int, int], list[Step]] = defaultdict(list)
+        seconds = min(sum(step.seconds for step in steps), 2)
+        self._belief.cov += _DRIFT_A_SECOND**2 * seconds * self._model.drift
         for step in steps:
-            if step.timed and step.k in self._column:
-                groups[band_of(len(step.accepted)), step.k].append(step)
-                self._track_noise(step)
-        for (_, k), group in groups.items():
-            logs = [math.log(step.seconds) for step in group]
-            # The lower median, since a hiccup only ever makes a step slower.
-            ceiling = median_low(logs) + _OUTLIER_SIGMAS * self._noise
-            kept = [step for step, log in zip(group, logs, strict=True) if log <= ceiling]
-            batch = fmean(len(step.accepted) for step in kept)
-            self._context = math.log1p(fmean(s.context_tokens for s in kept) / batch / 1024)
-            self.measure(batch, k, fmean(log for log in logs if log <= ceiling), len(kept))
+            if step.timed:
+                last, self._previous = self._previous, step
+                if last and (last.k, len(last.accepted)) == (step.k, len(step.accepted)):
+                    self._noise.add((math.log(step.seconds) - math.log(last.seconds)) / 2**0.5)
+        timings = pool(steps, self._noise.level)
+        # A lone step may be a hiccup, which shows only against the steps around it.
+        for lone in (False, True):
+            if group := [timing for timing in timings if (timing.steps == 1) == lone]:
+                self._measure(group)
 
-    def _track_noise(self, step: Step) -> None:
-        """Estimate the spread of log times from like steps in a row."""
-        current = (step.k, len(step.accepted), math.log(step.seconds))
-        if self._previous and self._previous[:2] == current[:2]:
-            # For Gaussian noise, two draws are 1.13 standard deviations apart on average.
-            sample = min(abs(current[2] - self._previous[2]) / 1.13, 3 * self._noise)
-            self._noise = max(_MIN_NOISE, self._noise + 0.02 * (sample - self._noise))
-        self._previous = current
+    def _parts(self, timings: Sequence[Timing]) -> tuple[Array, Array]:
+        """The log of each part of each timing is `rows @ state + offsets`."""
+        _, batch, context, prompts, late, *_ = np.array(timings, dtype=float).T
+        column = np.array([self._column[timing.k] for timing in timings])
+        # With nothing to decode, the weights are still read once.
+        rows = [self._model.decoding_rows(batch, column * (batch > 0), context)]
+        rows += [self._model.prompt_rows(prompts, column), self._model.late_prompt_rows(len(late))]
+        return np.stack(rows, axis=1), _log(np.stack([np.ones_like(late), prompts, late], axis=1))
 
-    def measure(self, batch: float, k: int, log_seconds: float, steps: int) -> None:
-        """Take in the mean of the log times of several steps."""
-        (lower,), (weight,) = _interpolation(np.array([batch], dtype=float))
-        row = np.zeros(len(self._belief.mean))
-        cell = lower * len(self._column) + self._column[k]
-        row[[cell, cell + len(self._column), -1]] = 1 - weight, weight, self._context
-        variance = self._noise**2 / steps
-        surprise = log_seconds - row @ self._belief.mean
-        if surprise**2 > _OUTLIER_SIGMAS**2 * (variance + row @ self._belief.cov @ row):
-            self._slow[k] += steps
-            if surprise > 0 and self._slow[k] < _SLOW_STEPS_TO_BELIEVE:
-                return
-            self._belief.cov += surprise**2 * self._jump
-        self._slow[k] = 0
-        self._belief.update(row[None], np.array([log_seconds]), np.array([variance]))
-        self.measured[band_of(round(batch)), k] += steps
+    def _measure(self, timings: list[Timing]) -> None:
+        rows, offsets = self._parts(timings)
+        parts = rows @ self._belief.mean + offsets
+        spread = np.sqrt(np.einsum("tpp->tp", self._belief.covariance(rows)).clip(0))
+        expected = log_sum(parts)
+        low, high = (log_sum(parts + n * OUTLIER_SIGMAS * spread) - expected for n in (-1, 1))
+        kept = [
+            n
+            for n, timing in enumerate(timings)
+            if self._believes(timing, timing.log_seconds - expected[n], low[n], high[n])
+        ]
+        if not kept:
+            return
+        timings, rows, offsets = [timings[n] for n in kept], rows[kept], offsets[kept]
+        values = np.array([timing.log_seconds for timing in timings])
+        variances = np.array([self._variance(timing) for timing in timings])
+        if any(timing.has_prompts for timing in timings):
+            alone = np.array([not timing.batch for timing in timings])
+            self._belief.update(*linearised(self._belief, rows, offsets, values, variances, alone))
+        else:
+            self._belief.update(rows[:, DECODING], values, variances)
+        for timing in timings:
+            self._count(timing)
 
-    def log_seconds(self, batches: Array) -> Array:
-        """The log of the step time: [batch, K]."""
-        lower, weight = _interpolation(batches)
-        grid = self._belief.mean[:-1].reshape(len(BATCH_GRID), -1)
-        between: Array = grid[lower] + weight[:, None] * (grid[lower + 1] - grid[lower])
-        return between + float(self._belief.mean[-1]) * self._context
+    def _variance(self, timing: Timing) -> float:
+        noise = self._prompt_noise if timing.has_prompts else self._noise
+        return noise.level**2 / timing.steps
 
-    def covariance(self, batches: Array) -> Array:
-        """The covariance of those logs among the K values of each batch: [batch, K, K]."""
-        lower, weight = _interpolation(batches)
-        shape = (len(BATCH_GRID), len(self._column))
-        cov = self._belief.cov[:-1, :-1].reshape(*shape, *shape)
-        ends = ((lower, 1 - weight), (lower + 1, weight))
-        terms = [(u * v)[:, None, None] * cov[i, :, j, :] for i, u in ends for j, v in ends]
-        total: Array = np.sum(terms, axis=0)
-        return total
+    def _believes(self, timing: Timing, surprise: float, low: float, high: float) -> bool:
+        """Ignore a hiccup, but make room in the belief for a lasting change."""
+        key, noise = (timing.k, timing.has_prompts), math.sqrt(self._variance(timing))
+        if timing.has_prompts and high < 2 * OUTLIER_SIGMAS * noise:
+            self._prompt_noise.add(surprise * math.sqrt(timing.steps))
+        if abs(surprise) > math.hypot(high if surprise > 0 else low, OUTLIER_SIGMAS * noise):
+            self._odd[key] += timing.steps
+            # Little speaks against a K's first timings, and each costs a probe.
+            untried = not self.measured[band_of(round(timing.batch)), self._column[timing.k]]
+            doubtful = surprise > 0 or timing.has_prompts
+            if doubtful and self._odd[key] + untried < _SLOW_STEPS_TO_BELIEVE:
+                return False
+            if untried and not timing.has_prompts:
+                self._belief.cov += surprise**2 * self._model.misjudgement(
+                    1.0 * (self.measured == 0)
+                )
+            else:
+                self._belief.cov += surprise**2 * self._model.jump(timing.has_prompts)
+        self._odd[key] = 0
+        return True
+
+    def _count(self, timing: Timing) -> None:
+        def add(table: dict[tuple[int, ...], Timing], key: tuple[int, ...]) -> None:
+            earlier = table[key].steps if key in table else 0
+            table[key] = timing._replace(steps=earlier + timing.steps)
+
+        if timing.batch:
+            band = band_of(round(timing.batch))
+            self.measured[band, self._column[timing.k]] += timing.steps
+            add(self._decoding, (band, timing.k, context_band(timing.context_tokens)))
+        if timing.prefill_tokens:
+            add(self._prompts, (int(timing.prefill_tokens).bit_length(), timing.k > 0))
+
+    def tried(self, traffic: Traffic) -> Array:
+        """Steps learned from at about the present context: [band, K]."""
+        tried = np.zeros_like(self.measured)
+        contexts = [context_band(batch * traffic.context) for batch in traffic.batches]
+        for (band, k, context), timing in self._decoding.items():
+            if abs(context - contexts[band]) <= 1:
+                tried[band, self._column[k]] += timing.steps
+        return tried
+
+    def log_seconds(self, batches: Array, context: float) -> Array:
+        """The log of the time to decode, at `context` tokens a request: [batch, K]."""
+        return _bounded(self._model.log_decoding(self._belief.mean, batches, batches * context))
+
+    def predict(self, traffic: Traffic, tokens: Array) -> tuple[Array, Array, Array]:
+        """The log of a mean step's time, with the prompts that `tokens` a round let in: [band, K].
+
+        Then decoding's share of that time, and the covariance of the logs: [band, K, K].
+        """
+        batch = np.repeat(traffic.batches, len(tokens))
+        column = np.tile(np.arange(len(tokens)), len(traffic.batches))
+        rows = self._model.decoding_rows(batch, column, batch * traffic.context)
+        total, share = rows @ self._belief.mean, np.ones(len(rows))
+        prompts, late, at_once = traffic.prompts_for(batch * tokens[column])
+        if prompts.any():
+            late_rows = self._model.late_prompt_rows(len(batch))
+            stack = np.stack([rows, self._model.prompt_rows(at_once, column), late_rows], axis=1)
+            parts = stack @ self._belief.mean + _log(np.stack([share, prompts, late], axis=1))
+            total = log_sum(parts)
+            shares = np.exp(parts - total[:, None])
+            rows, share = np.einsum("tp,tps->ts", shares, stack), shares[:, DECODING]
+        shape = len(traffic.batches), len(tokens)
+        cov = self._belief.covariance(rows.reshape(*shape, -1))
+        return _bounded(total).reshape(shape), share.reshape(shape), cov
+
+    def expect(self, step: Step, k: int) -> tuple[float, float]:
+        """The seconds that such a step should take at `k`, and their standard error."""
+        counts = len(step.accepted), step.context_tokens, step.prefill_tokens
+        timing = Timing(k, *counts, step.late_prefill_tokens, 0, 1)
+        rows, offsets = self._parts([timing])
+        parts = np.exp(_bounded(rows[0] @ self._belief.mean) + offsets[0])
+        variance = parts @ self._belief.covariance(rows[0]) @ parts
+        return parts.sum(), math.sqrt(variance + parts.sum() ** 2 * self._variance(timing))
+
+    def prompt_token_seconds(self, tokens: float, k: int) -> float:
+        rows = self._model.prompt_rows(np.array([tokens]), np.array([self._column[k]]))
+        return math.exp(_bounded(rows @ self._belief.mean)[0])
+
+    def remember(self) -> tuple[list[RememberedCost], list[RememberedPrompts]]:
+        timings = [self._decoding[key] for key in sorted(self._decoding)]
+        rows = self._parts(timings)[0][:, DECODING] if timings else np.zeros((0, self._model.size))
+        logs = _bounded(rows @ self._belief.mean)
+        costs = [
+            RememberedCost(
+                batch_size=round(t.batch),
+                k=t.k,
+                seconds=math.exp(log),
+                steps=t.steps,
+                context_tokens=round(t.context_tokens),
+            )
+            for t, log in zip(timings, logs, strict=True)
+        ]
+        prompts = [
+            RememberedPrompts(
+                tokens=math.ceil(t.prefill_tokens),
+                k=t.k,
+                token_seconds=self.prompt_token_seconds(t.prefill_tokens, t.k),
+                steps=t.steps,
+            )
+            for _, t in sorted(self._prompts.items())
+        ]
+        return costs, prompts
+
+    def recall(self, costs: list[RememberedCost], prompts: list[RememberedPrompts]) -> None:
+        timings = [
+            Timing(c.k, c.batch_size, c.context_tokens, 0, 0, math.log(c.seconds), c.steps)
+            for c in costs
+        ] + [Timing(p.k, 0, 0, p.tokens, 0, math.log(p.token_seconds), p.steps) for p in prompts]
+        for timing in timings:
+            if timing.k in self._column:
+                timing = timing._replace(steps=min(timing.steps, _REMEMBERED_STEPS))
+                rows = self._parts([timing])[0][:, DECODING if timing.batch else PROMPTS]
+                values = np.array([[timing.log_seconds], [self._variance(timing)]])
+                self._belief.update(rows, *values)
+                self._count(timing)
 
 
-def _interpolation(batches: Array) -> tuple[np.typing.NDArray[np.int64], Array]:
-    """For each batch size, the grid index below it and the weight of the one above."""
-    position = np.interp(np.log2(batches), _LOG_GRID, np.arange(len(BATCH_GRID)))
-    lower = np.minimum(position.astype(np.int64), len(BATCH_GRID) - 2)
-    return lower, position - lower
+def _bounded(log_seconds: Array) -> Array:
+    """Timings that contradict each other wildly can extrapolate beyond what a float holds."""
+    return log_seconds.clip(-25, 25)
+
+
+def _log(amounts: Array) -> Array:
+    """A part that is absent counts as too small to matter."""
+    return np.asarray(np.log(np.maximum(amounts, 1e-30)))

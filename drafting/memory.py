@@ -23,6 +23,17 @@ class RememberedCost(Record):
     batch_size: int = Field(gt=0, le=1_000_000)
     k: int = Field(ge=0, le=MAX_K)
     seconds: float = Field(gt=0)
+    """Of decoding alone."""
+    steps: int = Field(gt=0)
+    context_tokens: int = Field(default=0, ge=0, le=10**12)
+    """Of the whole batch."""
+
+
+class RememberedPrompts(Record):
+    tokens: int = Field(gt=0, le=10**12)
+    """Prompt tokens in one step."""
+    k: int = Field(ge=0, le=MAX_K)
+    token_seconds: float = Field(gt=0)
     steps: int = Field(gt=0)
 
 
@@ -31,3 +42,6 @@ class Memory(Record):
     coverage: list[Share]
     """For each position, the share of rounds in which the drafter delivered a token."""
     costs: list[RememberedCost]
+    prompts: list[RememberedPrompts] = []
+    catch_up_token_seconds: float | None = Field(default=None, ge=0)
+    """What leaving K=0 costs for each token that the drafter skipped, if that was seen."""

@@ -3,13 +3,14 @@
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 BATCH_GRID = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _EDGES = [(low * high) ** 0.5 for low, high in pairwise(BATCH_GRID)]
 
 # vLLM drafts in one step and verifies in the next, so one step at a K is never timed on its own.
 PROBE_STEPS = 2
+_REPORT_LAG_STEPS = 200
 
 
 def band_of(batch_size: int) -> int:
@@ -17,15 +18,21 @@ def band_of(batch_size: int) -> int:
     return bisect_left(_EDGES, batch_size)
 
 
+class Probe(NamedTuple):
+    """When to try a K that is not believed best, in steps from the start of the plan."""
+
+    k: int
+    wait: int
+    period: int
+
+
 @dataclass(frozen=True)
 class Band:
     """What to do at batch sizes near one grid size."""
 
     k: int
-    probes: tuple[int, ...] = ()
-    """Other K values worth a try, the most promising first."""
-    period: int = 0
-    """Steps at `k` between two probes."""
+    probes: tuple[Probe, ...] = ()
+    """The most pressing first."""
 
 
 @dataclass
@@ -35,8 +42,10 @@ class Plan:
     """Admit no more requests than this at once, to keep the time per token."""
     since_probe: int = 0
     probe_steps: int = PROBE_STEPS
-    _probes_made: int = field(default=0, init=False, repr=False)
-    _probing: list[int] = field(default_factory=list, init=False, repr=False)
+    probing: list[int] = field(default_factory=list)
+    """The steps that are left of a probe."""
+    _age: int = field(default=0, init=False, repr=False)
+    _probed_at: dict[int, int] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def fixed(cls, k: int) -> Self:
@@ -48,28 +57,35 @@ class Plan:
 
     def choose(self, batch_size: int) -> int:
         """The K for the next step: the best one, and now and then a probe. Call it once a step."""
+        self._age += 1
+        if self.probing:
+            return self.probing.pop()
         band = self.bands[band_of(batch_size)]
-        if self._probing:
-            return self._probing.pop()
-        if not band.probes or self.since_probe < band.period:
-            self.since_probe += 1
-            return band.k
-        self._probing = [band.probes[self._probes_made % len(band.probes)]] * self.probe_steps
-        self._probes_made += 1
-        self.since_probe = 0
-        return self._probing.pop()
+        # The rest keeps probes to a third of the steps, and lets the tuner hear of the last one.
+        if self.since_probe >= 2 * self.probe_steps:
+            for k, wait, period in band.probes:
+                if self._age > wait and self._age > self._probed_at.get(k, -period) + period:
+                    self.probing = [k] * self.probe_steps
+                    self._probed_at[k], self.since_probe = self._age, 0
+                    return self.probing.pop()
+        self.since_probe += 1
+        return band.k
 
     def resume(self, previous: "Plan") -> None:
-        """Keep an engine's own rhythm of probes, however often its plan is replaced."""
+        """Finish an engine's probe and its rest, however often its plan is replaced."""
         self.since_probe = previous.since_probe
         if any(band.probes for band in self.bands):
-            self._probing = previous._probing
+            self.probing = previous.probing
+            # This plan may have been made before the tuner saw the latest probes.
+            ages = ((k, at - previous._age) for k, at in previous._probed_at.items())
+            self._probed_at = {k: at for k, at in ages if at > -_REPORT_LAG_STEPS}
 
     def to_wire(self) -> list[Any]:
-        bands = [[band.k, list(band.probes), band.period] for band in self.bands]
-        return [bands, self.max_batch_size, self.since_probe, self.probe_steps]
+        bands = [[band.k, [list(probe) for probe in band.probes]] for band in self.bands]
+        return [bands, self.max_batch_size, self.since_probe, self.probe_steps, [*self.probing]]
 
     @classmethod
     def from_wire(cls, wire: list[Any]) -> Self:
-        bands, *rest = wire
-        return cls(tuple(Band(k, tuple(probes), n) for k, probes, n in bands), *rest)
+        table, limit, since_probe, probe_steps, probing = wire
+        bands = tuple(Band(k, tuple(map(Probe._make, probes))) for k, probes in table)
+        return cls(bands, limit, since_probe, probe_steps, [*probing])

@@ -17,7 +17,7 @@ class Recorder:
     The K chosen for a step is drafted at its end and verified in the next. A step's time runs from
     the previous result to its own, so it holds one verification and one drafting: the step's own
     under synchronous scheduling, the previous step's when results overtake the drafter. Only when
-    both of those had the K being verified, and no prompt, is the time that K's cost.
+    both of those had the K being verified is the time that K's cost, with that of any prompts.
     """
 
     def __init__(self, k: int, clock: Callable[[], float] = time.perf_counter) -> None:
@@ -26,7 +26,7 @@ class Recorder:
         self._steps: deque[Step] = deque(maxlen=_BACKLOG)
         self._in_flight: deque[int] = deque()  # the K that each of them drafts
         self._drafted_k = k
-        self._after_prefill = False
+        self._late_prefill = 0
         self._waited, self._stalls = 0.0, 0
         self._busy_since: float | None = None
 
@@ -51,12 +51,13 @@ class Recorder:
         next_k = self._in_flight.popleft()
         # A request that sat out the previous step brings drafts made at an earlier K.
         k = max(self._drafted_k, max(drafted, default=0))
-        mixed = k != next_k or k != self._drafted_k or self._after_prefill
+        mixed = k != next_k or k != self._drafted_k
         counts = bytes(accepted), bytes(drafted), prefill_tokens, context_tokens
-        self._steps.append(step := Step(k, seconds, *counts, mixed, self._waited, self._stalls))
+        step = Step(k, seconds, *counts, mixed, self._waited, self._stalls, self._late_prefill)
+        self._steps.append(step)
         self._waited, self._stalls = 0.0, 0
         self._drafted_k = next_k
-        self._after_prefill = bool(prefill_tokens and self._in_flight)
+        self._late_prefill = prefill_tokens if self._in_flight else 0
         self._busy_since = now
         return step
 

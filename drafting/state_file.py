@@ -4,9 +4,9 @@ import errno
 import itertools
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
 from drafting.memory import Memory, Record
 
@@ -15,10 +15,18 @@ _MAX_BYTES = 16 << 20
 
 class _Contents(Record):
     format: Literal["paceline-tuner-state"]
-    version: Literal[1]
+    version: Literal[1, 2]
     identity: dict[str, str]
     """What was tuned. State is of no use to another target, drafter or parallelism."""
     by_hardware: dict[str, Memory]
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        """Only version 1 may leave out what version 2 added."""
+        given = (memory.model_fields_set for memory in self.by_hardware.values())
+        if self.version > 1 and any(names != set(Memory.model_fields) for names in given):
+            raise ValueError(f"version {self.version} needs {', '.join(Memory.model_fields)}")
+        return self
 
 
 class StateFile:
@@ -66,7 +74,7 @@ class StateFile:
             return
         contents = _Contents(
             format="paceline-tuner-state",
-            version=1,
+            version=2,
             identity=self._identity,
             by_hardware=by_hardware,
         )

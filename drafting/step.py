@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 MAX_K = 64
+# Outside these, a time is a fault of the clock.
+_LEAST_SECONDS, _MOST_SECONDS = 1e-7, 1e6
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,10 +27,10 @@ class Step:
     """Prompt tokens computed in this step."""
 
     context_tokens: int = 0
-    """Tokens in the cache for the whole batch."""
+    """Tokens in the cache, summed over the decoding requests."""
 
     mixed: bool = False
-    """The time covers drafting for another K, or drafting over a prompt."""
+    """K changed, so the time covers drafting for another K."""
 
     waited: float = 0.0
     """The part of `seconds` spent waiting for separate drafters."""
@@ -36,8 +38,16 @@ class Step:
     stalls: int = 0
     """Separate drafters that were given up on."""
 
+    late_prefill_tokens: int = 0
+    """The previous step's prompt tokens, if the drafter reads them in this one's time."""
+
+    @property
+    def measurable(self) -> bool:
+        """Whether `seconds` is the cost of one round at `k`, of prompts, or of both."""
+        worked = len(self.accepted) > 0 or self.prefill_tokens > 0
+        return worked and not self.mixed and _LEAST_SECONDS < self.seconds < _MOST_SECONDS
+
     @property
     def timed(self) -> bool:
         """Whether `seconds` is the cost of one round at `k` and of nothing else."""
-        clean = not self.mixed and not self.prefill_tokens
-        return clean and len(self.accepted) > 0 and 0 < self.seconds < float("inf")
+        return self.measurable and not self.prefill_tokens and not self.late_prefill_tokens

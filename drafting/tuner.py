@@ -1,25 +1,28 @@
 """Picks, for each batch size, the K with the most expected tokens a second."""
 
-import math
-from collections import deque
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from drafting.acceptance import Acceptance
 from drafting.belief import Array
+from drafting.catch_up import CatchUp
 from drafting.cost import Cost
+from drafting.cost_model import Index
 from drafting.counts import Counts, count_by_k
-from drafting.insight import Decision, Insight, Prediction, Watch
-from drafting.memory import Memory, RememberedAcceptance, RememberedCost
+from drafting.decisions import Decisions
+from drafting.insight import Insight, Prediction, Watch
+from drafting.memory import Memory, RememberedAcceptance
 from drafting.plan import BATCH_GRID, PROBE_STEPS, Plan, band_of
-from drafting.probing import band_from, probe_shares, watch_share
+from drafting.probing import Schedule, probe_shares, watch_share
 from drafting.step import MAX_K, Step
+from drafting.traffic import Traffic
 
+_BANDS = np.arange(len(BATCH_GRID))
 # A challenger must be this much faster, plus as much again while the lead is in doubt.
 _SWITCH_MARGIN = 0.005
 # Restored knowledge counts for at most this much, so that fresh evidence soon outweighs it.
-_REMEMBERED_STEPS, _REMEMBERED_ROUNDS = 30, 500
+_REMEMBERED_ROUNDS = 500
 
 
 class Tuner:
@@ -44,82 +47,98 @@ class Tuner:
         self._limit_ms = max_time_per_token_ms
         self._acceptance = Acceptance(self.lengths)
         self._cost = Cost(self.lengths)
+        self._catch_up = CatchUp(self.lengths, self._cost)
+        self._traffic = Traffic()
+        self._schedule = Schedule(self.lengths, probe_steps)
+        self._decisions = Decisions()
         self._watch = Watch()
-        self._batches = np.array(BATCH_GRID, dtype=float)  # the latest size seen in each band
-        self._batch = 1
-        self._steps = self._since_probe = 0
+        self._steps = 0
         self._rounds = dict.fromkeys(self.lengths, 0)
-        self._timed_share = 1.0
-        self._changed_at = -math.inf
-        self._best = self._log_rates(self._batches).argmax(axis=1)  # [band], a column of lengths
-        self._decisions: deque[Decision] = deque(maxlen=20)
-        self._in_use: tuple[int, int] | None = None  # (band, K) at the last plan
+        # For each band, a column of lengths: the fastest, and the one in the plan.
+        self._best = self._chosen = self._log_rates(self._traffic.batches).argmax(axis=1)
         self._max_batch_size: int | None = None
         self._limit_is_met = True
 
     def observe(self, steps: Iterable[Step]) -> None:
-        steps = [step for step in steps if len(step.accepted)]
+        steps = [step for step in steps if len(step.accepted) or step.prefill_tokens]
         counts = count_by_k(steps)
         if not steps:
             return
-        self._steps += len(steps)
-        self._acceptance.age(len(steps))
-        self._cost.age(steps)
+        decoding = sum(group.steps for group in counts.values())
+        self._steps += decoding
+        self._acceptance.age(decoding)
+        before = self._acceptance.first_position()
         for k, group in counts.items():
             if self._acceptance.observe(k, group):
-                self._changed_at = self._steps
+                self._decisions.alarm(self._steps, before)
             if k in self._rounds:
                 self._rounds[k] += group.rounds
         self._cost.observe(steps)
-
-        best = [self.lengths[column] for column in self._best]
-        for step in steps:
-            self._batch = len(step.accepted)
-            band = band_of(self._batch)
-            self._batches[band] = self._batch
-            self._since_probe = self._since_probe + 1 if step.k == best[band] else 0
-            self._timed_share += 0.02 * ((not step.prefill_tokens) - self._timed_share)
-        idle = {best[band] for band, _ in self._cost.measured} == {0}
-        self._watch.update(len(steps), *self._acceptance.first_position(), never_pays=idle)
+        self._catch_up.observe(steps)
+        self._traffic.observe(steps, _tokens_made(counts.values()))
+        self._schedule.observe(steps, self._chosen)
+        seen = self._best[self._cost.measured.any(axis=1)]
+        idle = {self.lengths[column] for column in seen} == {0}
+        self._watch.update(decoding, *self._acceptance.first_position(), never_pays=idle)
 
     def plan(self) -> Plan:
         log_tokens, token_cov = self._acceptance.predict()
-        log_seconds = self._cost.log_seconds(self._batches)  # [band, K]
-        log_rate = log_tokens - log_seconds  # of one request
-        cov = self._cost.covariance(self._batches) + token_cov
-
-        band, top = np.arange(len(BATCH_GRID)), log_rate.argmax(axis=1)
-        lead = log_rate[band, top] - log_rate[band, self._best]
-        margin = _SWITCH_MARGIN + np.minimum(_doubt(cov, self._best)[band, top], _SWITCH_MARGIN)
-        self._best = np.where(lead > margin, top, self._best)
-
-        gap = log_rate - log_rate[band, self._best, None]
-        extra_cost = np.exp(log_seconds - log_seconds[band, self._best, None])
-        shares = probe_shares(gap, _doubt(cov, self._best), extra_cost)
-        if self.lengths[0] == 0 and len(self.lengths) > 1:
-            best_case = ((np.array(self.lengths) + 1) / extra_cost).max(axis=1) - 1
-            price = np.maximum(-np.expm1(gap[:, 1]) * extra_cost[:, 1], 0.05)
-            shares[:, 1] += (self._best == 0) * watch_share(np.minimum(best_case, 1), price)
-        shares[band, self._best] = 0
-        # A probe that shares its step with a prompt teaches nothing about cost.
-        shares *= max(self._timed_share, 0.1)
+        log_seconds, decoding, cov = self._cost.predict(self._traffic, np.exp(log_tokens))
+        log_rate = log_tokens - log_seconds  # of one request: [band, K]
+        # More tokens bring more prompts, so acceptance speeds up only the time spent decoding.
+        cov += decoding[:, :, None] * token_cov * decoding[:, None, :]
+        self._choose(log_rate, np.exp(log_seconds), cov)
+        shares, price = self._shares(log_rate, np.exp(log_seconds), decoding, cov)
+        unmeasured_zero = self.lengths[0] == 0 and not self._cost.measured[:, 0].any()
+        bands = self._schedule.bands(self._chosen, shares, price, unmeasured_zero)
 
         self._limit_batch_size()
-        self._note_decision()
-        bands = tuple(
-            band_from(self.lengths[column], self.lengths, row, self._probe_steps)
-            for column, row in zip(self._best, shares.tolist(), strict=True)
-        )
-        return Plan(bands, self._max_batch_size, self._since_probe, self._probe_steps)
+        band = band_of(self._traffic.batch)
+        rates = dict(zip(self.lengths, self._traffic.batch * np.exp(log_rate[band]), strict=True))
+        acceptance = self._acceptance.first_position()
+        self._decisions.note(self._steps, [b.k for b in bands], self._traffic, rates, acceptance)
+        rhythm = self._schedule.since_probe, self._probe_steps, self._schedule.unfinished()
+        return Plan(bands, self._max_batch_size, *rhythm)
+
+    def _choose(self, log_rate: Array, seconds: Array, cov: Array) -> None:
+        top = log_rate.argmax(axis=1)
+        lead = log_rate[_BANDS, top] - log_rate[_BANDS, self._best]
+        margin = _SWITCH_MARGIN + np.minimum(_doubt(cov, self._best)[_BANDS, top], _SWITCH_MARGIN)
+        self._best = np.where(lead > margin, top, self._best)
+        # An idle drafter is woken only for a load that should last until it has paid that back.
+        saved = -np.expm1(log_rate[:, 0] - log_rate[_BANDS, self._best]) * seconds[:, 0]
+        catch_up = self._catch_up.seconds(self._traffic)
+        stays = (catch_up > 0) & (saved * self._catch_up.stay_steps() < catch_up)
+        self._chosen = np.where(stays, 0, self._best)
+
+    def _shares(
+        self, log_rate: Array, seconds: Array, decoding: Array, cov: Array
+    ) -> tuple[Array, Array]:
+        """The share of steps in which to try each K, and the time that one loses: [band, K]."""
+        lengths, unit = np.array(self.lengths, dtype=float), seconds[_BANDS, self._chosen]
+        gap = log_rate - log_rate[_BANDS, self._chosen, None]
+        catch_up = self._catch_up.seconds(self._traffic) / self._probe_steps / unit
+        price = -np.expm1(np.minimum(gap, 0)) * seconds / unit[:, None]
+        # Whatever is predicted, a step at 0 takes no longer than one that drafts.
+        price = np.where(lengths > 0, price, np.minimum(price, 1))
+        price += catch_up[:, None] * (lengths > 0)
+        doubt = _doubt(cov, self._chosen)
+        shares = probe_shares(gap, doubt, price, self._cost.tried(self._traffic), lengths)
+        if self.lengths[0] == 0 and len(self.lengths) > 1:
+            perfect = (decoding * seconds / (lengths + 1)).min(axis=1)
+            best_case = 1 / (perfect / seconds[:, 0] + (1 - decoding[:, 0]) + 1e-9) - 1
+            shares[:, 1] += (self._chosen == 0) * watch_share(best_case, price[:, 1], catch_up)
+        return shares, price
 
     def _log_rates(self, batches: Array) -> Array:
-        """The log of one request's tokens a second: [batch, K]."""
-        return self._acceptance.predict()[0] - self._cost.log_seconds(batches)
+        """The log of one request's tokens a second, prompts aside: [batch, K]."""
+        log_seconds = self._cost.log_seconds(batches, self._traffic.context)
+        return self._acceptance.predict()[0] - log_seconds
 
     def _limit_batch_size(self) -> None:
         """At one batch size the fastest K also has the least time per token, so the only way left
         to meet a limit on that time is a smaller batch."""
-        if self._limit_ms is None or not self._cost.measured:
+        if self._limit_ms is None or not self._cost.measured.any():
             return
         sizes = np.arange(1, BATCH_GRID[-1] + 1, dtype=np.float64)
         token_ms = 1000 * np.exp(-self._log_rates(sizes).max(axis=1))
@@ -129,29 +148,12 @@ class Tuner:
         largest = int(sizes[within][-1])
         self._max_batch_size = largest if largest < len(sizes) else None
 
-    def _note_decision(self) -> None:
-        band = band_of(self._batch)
-        k = self.lengths[self._best[band]]
-        previous, self._in_use = self._in_use, (band, k)
-        if previous is None or previous[1] == k:
-            return
-        if self._steps - self._changed_at < 100:
-            cause = "acceptance changed"
-        else:
-            cause = "the load changed" if previous[0] != band else "new measurements"
-        rates = {p.k: p.tokens_per_second for p in self._predictions()}
-        reason = (
-            f"{cause}: at batch {self._batch}, K={k} should give {rates[k]:,.1f} tok/s against "
-            f"{rates[previous[1]]:,.1f} at K={previous[1]}, with "
-            f"{self._acceptance.first_position()[0]:.0%} of first drafts accepted"
-        )
-        self._decisions.append(Decision(self._steps, self._batch, previous[1], k, reason))
-
     def _predictions(self) -> list[Prediction]:
+        batch, context = self._traffic.batch, self._traffic.context
         tokens = np.exp(self._acceptance.predict()[0]).tolist()
-        seconds = np.exp(self._cost.log_seconds(np.array([float(self._batch)]))[0]).tolist()
+        seconds = np.exp(self._cost.log_seconds(np.array([float(batch)]), context)[0]).tolist()
         return [
-            Prediction(k, length, 1000 * time, self._batch * length / time)
+            Prediction(k, length, 1000 * time, batch * length / time)
             for k, length, time in zip(self.lengths, tokens, seconds, strict=True)
         ]
 
@@ -168,18 +170,18 @@ class Tuner:
         """What the tuner believes at the latest batch size, and why it last changed K."""
         return Insight(
             steps=self._steps,
-            batch_size=self._batch,
-            k=self.lengths[self._best[band_of(self._batch)]],
+            batch_size=self._traffic.batch,
+            k=self.lengths[self._chosen[band_of(self._traffic.batch)]],
             max_batch_size=self._max_batch_size,
             acceptance_by_position=self._acceptance.chances(self.lengths[-1]).cumprod().tolist(),
-            predictions=self._predictions() if self._cost.measured else [],
-            decisions=list(self._decisions),
+            predictions=self._predictions() if self._cost.measured.any() else [],
+            decisions=list(self._decisions.latest),
             warnings=self.warnings(),
         )
 
     def remember(self) -> Memory:
         """What has been learned, as plain measurements that do not depend on this model."""
-        seconds = np.exp(self._cost.log_seconds(self._batches))
+        costs, prompts = self._cost.remember()
         return Memory(
             acceptance=[
                 RememberedAcceptance(rounds=rounds, chances=self._acceptance.chances(k).tolist())
@@ -187,15 +189,9 @@ class Tuner:
                 if k and rounds
             ],
             coverage=self._acceptance.coverage().tolist(),
-            costs=[
-                RememberedCost(
-                    batch_size=int(self._batches[band]),
-                    k=k,
-                    seconds=seconds[band, self.lengths.index(k)],
-                    steps=steps,
-                )
-                for (band, k), steps in sorted(self._cost.measured.items())
-            ],
+            costs=costs,
+            prompts=prompts,
+            catch_up_token_seconds=self._catch_up.remember(),
         )
 
     def recall(self, memory: Memory) -> None:
@@ -212,15 +208,19 @@ class Tuner:
             self._acceptance.observe(k, Counts(0, rounds, drafted, reached, accepted))
             if k in self._rounds:
                 self._rounds[k] += rounds
-        for cost in sorted(memory.costs, key=lambda cost: -cost.steps):
-            if cost.k in self.lengths:
-                steps = min(cost.steps, _REMEMBERED_STEPS)
-                self._cost.measure(cost.batch_size, cost.k, math.log(cost.seconds), steps)
-                self._batches[band_of(cost.batch_size)] = cost.batch_size
-        self._best = self._log_rates(self._batches).argmax(axis=1)
+        self._cost.recall(memory.costs, memory.prompts)
+        self._catch_up.recall(memory.catch_up_token_seconds)
+        for cost in sorted(memory.costs, key=lambda cost: cost.steps):
+            self._traffic.batches[band_of(cost.batch_size)] = cost.batch_size
+            self._traffic.context = cost.context_tokens / cost.batch_size
+        self._best = self._chosen = self._log_rates(self._traffic.batches).argmax(axis=1)
 
 
-def _doubt(cov: Array, chosen: np.typing.NDArray[np.intp]) -> Array:
+def _tokens_made(counts: Iterable[Counts]) -> int:
+    return sum(group.rounds + int(group.accepted.sum()) for group in counts)
+
+
+def _doubt(cov: Array, chosen: Index) -> Array:
     """The standard error of each K's log rate less the chosen one's: [band, K]."""
     band = np.arange(len(cov))
     variance = np.einsum("bkk->bk", cov)

@@ -71,7 +71,7 @@ class PacedScheduler(Scheduler):
         tokens, drafts = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
         invalid = scheduled.num_invalid_spec_tokens or {}  # drafts that a grammar ruled out
         accepted: list[int] = []
-        drafted, prefill_tokens, traced = [], 0, []
+        drafted, prefill_tokens, context_tokens, traced = [], 0, 0, []
         for request, sampled in zip(result.req_ids, result.sampled_token_ids, strict=False):
             count = len(drafts.get(request, ()))
             if not sampled or tokens[request] > count + 1:
@@ -79,9 +79,9 @@ class PacedScheduler(Scheduler):
             elif live := self.requests.get(request):  # not aborted, nor finished by an earlier step
                 if live.trace_headers:
                     traced.append((live, len(accepted)))
+                context_tokens += live.num_computed_tokens
                 accepted.append(len(sampled) - 1)
                 drafted.append(count - invalid[request] if request in invalid else count)
-        context_tokens = sum(scheduled.scheduled_cached_reqs.num_computed_tokens)
         step = self.recorder.finished(accepted, drafted, prefill_tokens, context_tokens)
         for live, index in traced:
             tally = vars(live).get("paceline") or vars(live).setdefault("paceline", RequestTally())

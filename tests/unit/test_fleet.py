@@ -6,6 +6,7 @@ import pytest
 
 from drafting.faults import PacelineError
 from drafting.fleet import Fleet, Pin, Replica, Report, Settings
+from drafting.state_file import StateFile
 from drafting.totals import Totals
 from tests.unit.simulation import World
 
@@ -123,6 +124,24 @@ def test_version_1_state_opens(tmp_path, resave):
     assert fleet.status().warnings == []
 
 
+def test_version_2_state_opens_with_contexts_prompts_and_catch_up(tmp_path):
+    path = shutil.copy(SAMPLE.with_name("tuner-state-v2.json"), tmp_path)
+    saved = StateFile(path, SETTINGS.identity).load()["MI355X"]
+    fleet = Fleet(replace(SETTINGS, state_path=path))
+    kept = fleet.report(Report(Replica("a", "node", "MI355X"), [], Totals())).backup
+    memory = kept.memories["MI355X"]
+    assert fleet.status().warnings == []
+    assert {cost.context_tokens for cost in memory.costs} == {8 * 1000, 8 * 50_000}
+    for cost, before in zip(memory.costs, saved.costs, strict=True):
+        assert cost.seconds == pytest.approx(before.seconds, rel=0.08)
+    assert memory.prompts[0].token_seconds == pytest.approx(1e-4, rel=0.1)
+    assert memory.catch_up_token_seconds == pytest.approx(saved.catch_up_token_seconds, rel=0.1)
+    fleet.report(Report(Replica("a", "node", "MI355X"), [World().step(0, 8)], Totals()))
+    fleet.save()
+    assert '"version": 2' in Path(path).read_text()
+    assert StateFile(path, SETTINGS.identity).load()["MI355X"].prompts
+
+
 @pytest.mark.parametrize(
     "damage",
     [
@@ -130,6 +149,7 @@ def test_version_1_state_opens(tmp_path, resave):
         lambda text: "",
         lambda text: "shopping: [milk]",
         lambda text: text.replace('"version": 1', '"version": 2'),
+        lambda text: text.replace('"version": 1', '"version": 3'),
         lambda text: text.replace('"target": "a"', '"target": "b"'),
         lambda text: text.replace('"seconds": ', '"seconds": -'),
     ],

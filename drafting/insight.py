@@ -76,6 +76,6 @@ class Watch:
         if self._unpaid_steps >= _STEPS_BEFORE_ADVICE:
             found.append(
                 "Speculation does not pay at any load seen. Removing the drafter from the config "
-                "would be faster still, since it costs time and memory even at K=0."
+                "would free its memory, and on a GPU the time that it takes even at K=0."
             )
         return found

@@ -12,6 +12,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from vllm.logger import init_logger
+
+logger = init_logger("vllm.paceline")
 
 # A graph keeps all its intermediate results, and in a larger pass Python's share is small.
 _MAX_TOKENS = 16
@@ -25,18 +28,24 @@ class Graphed:
     def __init__(self, forward: Callable[..., Any]) -> None:
         self._forward = forward
         self._graphs: dict[Any, _Graph] = {}
+        self._repeatable = True
 
     def __call__(self, **inputs: Any) -> Any:
-        if inputs["positions"].shape[-1] > _MAX_TOKENS:
-            return self._forward(**inputs)
+        if self._repeatable and inputs["positions"].shape[-1] <= _MAX_TOKENS:
+            try:
+                return tree_map_only(torch.Tensor, torch.clone, self._run(inputs).output)
+            except Exception as error:
+                logger.warning("The draft model runs without graphs, which is slower: %r", error)
+                self._repeatable, self._graphs = False, {}
+        return self._forward(**inputs)
+
+    def _run(self, inputs: dict[str, Any]) -> "_Graph":
         key = tuple((name, getattr(value, "shape", value)) for name, value in inputs.items())
-        if not (graph := self._graphs.get(key)):
-            graph = self._graphs[key] = _Graph(self._forward, inputs)
-        elif graph.repeatable:
-            graph.replay(inputs)
+        if key in self._graphs:
+            self._graphs[key].replay(inputs)
         else:
-            return self._forward(**inputs)
-        return tree_map_only(torch.Tensor, torch.clone, graph.output)
+            self._graphs[key] = _Graph(self._forward, inputs)
+        return self._graphs[key]
 
 
 class _Graph(TorchDispatchMode):
@@ -44,7 +53,6 @@ class _Graph(TorchDispatchMode):
 
     def __init__(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> None:
         super().__init__()
-        self.repeatable = True
         self._calls: list[tuple[Callable[[], Any], Any]] = []
         self._inputs = {name: x.clone() for name, x in inputs.items() if torch.is_tensor(x)}
         with self:
@@ -53,9 +61,9 @@ class _Graph(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # `_op` is the kernel's entry, past checks in Python that take longer than it does.
         call = partial(op._op, *args, **kwargs or {})
-        result = call()
         if _DEPENDS_ON_DATA.intersection(op.tags):
-            self.repeatable = False
+            raise ValueError(f"{op} lets its data steer the pass")
+        result = call()
         results = _storages(result)
         if results - _storages((args, kwargs)):
             if op._schema.name not in _ONLY_ALLOCATES:
@@ -77,4 +85,6 @@ class _Graph(TorchDispatchMode):
 
 
 def _storages(values: Any) -> set[int]:
-    return {x.untyped_storage().data_ptr() for x in tree_leaves(values) if torch.is_tensor(x)}
+    """Empty tensors aside: vLLM's write to the KV cache returns one, and must be repeated."""
+    tensors = (x for x in tree_leaves(values) if torch.is_tensor(x) and x.numel())
+    return {x.untyped_storage().data_ptr() for x in tensors}

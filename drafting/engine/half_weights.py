@@ -14,7 +14,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from vllm.logger import init_logger
 from vllm.model_executor.layers import utils
+
+logger = init_logger("vllm.paceline")
 
 _vllm_dispatch = utils.dispatch_cpu_unquantized_gemm
 _FLOAT32_ROUNDING = 2.0**-24
@@ -46,6 +49,8 @@ def half_weights() -> Iterator[None]:
     unbind = partial(os.sched_setaffinity, 0, os.sched_getaffinity(os.getppid()))
     with ThreadPoolExecutor(torch.get_num_threads(), initializer=unbind) as pool:
         list(pool.map(HalfLinear.pack, waiting))
+    if waiting:
+        logger.info("%d layers keep their weights in 16 bits", len(waiting))
 
 
 def fits_float16(weight: Any) -> bool:

@@ -20,8 +20,8 @@ class Session:
         self.runner = core.model_executor.driver_worker.worker.model_runner
         self.names, self.rng = itertools.count(), np.random.default_rng(2)
         self.passes, self.drafts, self.steps = [], [], []
-        model, forward = self.runner.drafter.model, self.runner.drafter.model.forward
-        model.forward = lambda **inputs: self.passes.append(1) or forward(**inputs)
+        model, self.forward = self.runner.drafter.model, self.runner.drafter.model.forward
+        model.forward = lambda **inputs: self.passes.append(1) or self.forward(**inputs)
 
     def prompt(self, length):
         return self.rng.integers(0, 500, length).tolist()
@@ -117,7 +117,7 @@ def main(args):
         cases = (in_mid_stream, from_the_prefix_cache, under_preemption)
         return {case.__name__: case(session) for case in cases}
 
-    result = {"paused": play()}
+    result = {"paused": play(), "graphs": len(getattr(session.forward, "_graphs", ()))}
     Backlog.catch_up = lambda *_: None
     result["without_catching_up"] = play()
     del session.runner.drafter.propose  # which leaves vLLM's own

@@ -120,3 +120,12 @@ def test_tensor_parallel_target(runs, models, pair, runner):
     assert paced["tokens"] == plain["tokens"]
     assert {int(k) for k in paced["verified_k"]} == set(K_CYCLE)
     assert paced["ours"] == paced["vllm"]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("pair", "runner"), [("draft_model", "V1")])
+def test_compiled_models(runs, models, pair, runner):
+    plain, eager = runs.results(pair, runner)
+    compiled = run(args_for(models, pair, **CRAMPED, enforce_eager=False))
+    assert compiled["tokens"] == plain["tokens"]
+    assert compiled["ours"] == eager["ours"]

@@ -47,6 +47,10 @@ def test_a_model_accepts_all_its_own_drafts_after_a_pause(played, case):
     assert accepted == drafted > 40
 
 
+def test_those_drafts_came_from_graphs(played):
+    assert played("itself")["graphs"] > 1
+
+
 def test_the_traps_were_set(played):
     paused = played("itself")["paused"]
     assert paused["from_the_prefix_cache"]["hits"] == 2 * 64

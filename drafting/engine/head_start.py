@@ -19,7 +19,8 @@ class _EngineProcess(ForkServerProcess):
         super().start()
 
     def run(self) -> None:
-        os.environ.update(self._environ)
+        # Only the changes: rewriting the first variable would keep vLLM from naming its process.
+        os.environ.update(self._environ.items() - os.environ.items())
         super().run()
 
 

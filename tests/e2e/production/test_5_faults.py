@@ -11,6 +11,11 @@ from tests.e2e.production.conftest import RUNNING
 from tests.servers import eventually
 
 
+def replica_of(engine):
+    """A fork server may stand between them."""
+    return next(parent for parent in engine.parents() if parent.cmdline()[0].startswith("ray::"))
+
+
 @pytest.mark.parametrize("kind", ["streaming", "waiting", "queued"])
 def test_twenty_clients_that_leave_stop_their_generations(server, kind):
     server.leave_twenty_times(kind, RUNNING)
@@ -22,7 +27,7 @@ def test_a_failed_engine_is_replaced(server, collector, traced, plain_text, faul
     trace_id, headers = traced
     server.pin(0)
     (engine,) = server.named("VLLM::EngineCore")
-    doomed = [engine.parent(), *engine.parent().children(recursive=True)]
+    doomed = [replica_of(engine), *replica_of(engine).children(recursive=True)]
     stream = server.complete("Hi", 2000, stream=True, extra_headers=headers)
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(server.complete, "Hi", 2000)
@@ -40,10 +45,11 @@ def test_a_failed_engine_is_replaced(server, collector, traced, plain_text, faul
 
 
 @pytest.mark.extended
-def test_a_killed_replica_leaves_no_engine_behind(server):
+@pytest.mark.parametrize("victim", [replica_of, psutil.Process.parent])
+def test_a_killed_replica_or_fork_server_leaves_no_engine_behind(server, victim):
     (engine,) = server.named("VLLM::EngineCore")
-    children = engine.parent().children(recursive=True)
-    engine.parent().kill()
+    children = victim(engine).children(recursive=True)
+    victim(engine).kill()
     eventually(lambda: not set(children) & set(server.descendants()))
     server.wait_until_ready()
 

@@ -17,9 +17,14 @@ _TOKENS_A_STEP = 512
 _BLOCK_SIZE = 32
 
 
+def _switch(options: Mapping[str, Any], name: str) -> Any:
+    """vLLM also takes `no_NAME: true`."""
+    return False if options.get(f"no_{name}") else options.get(name)
+
+
 def wants_compiling(options: Mapping[str, Any]) -> bool:
-    if options.get("enforce_eager") is not None:
-        return not options["enforce_eager"]
+    if (eager := _switch(options, "enforce_eager")) is not None:
+        return not eager
     return any(key.startswith(("compilation_config", "optimization_level")) for key in options)
 
 
@@ -28,23 +33,26 @@ def cpu_options(
 ) -> tuple[dict[str, Any], Precision]:
     """`options` with defaults for one of `slots` engines on this machine. The user's stay."""
     chosen, (available, total) = dict(options), memory_bytes()
-    chosen.setdefault("enforce_eager", not (wants_compiling(options) and cpu.can_compile()))
+    eager = _switch(options, "enforce_eager")
+    compiles = wants_compiling(options) and cpu.can_compile()
+    chosen["enforce_eager"] = not compiles if eager is None else eager
     if "VLLM_CPU_KVCACHE_SPACE" not in environ and "gpu_memory_utilization" not in chosen:
         # vLLM's own default takes nearly all the machine's memory.
         chosen.setdefault("kv_cache_memory_bytes", min(3 * _GIB, max(_GIB, total // 6)))
 
     if not (models := _dense_text_models(options)):
-        picked = Precision("auto", "Paceline chooses only for a dense text model in safetensors")
+        picked = Precision("auto", "Paceline chooses only for the dense text models that it knows")
     else:
-        if options.get("enable_chunked_prefill") is not False:
+        if _switch(options, "enable_chunked_prefill") is not False:
             seqs = whole_number(options.get("max_num_seqs"), 1)
             chosen.setdefault("max_num_batched_tokens", max(_TOKENS_A_STEP, 4 * seqs))
         if "num_gpu_blocks_override" not in options:
             chosen.setdefault("block_size", _BLOCK_SIZE)
-        picked = _precision(models, chosen, environ, min(available, total // slots))
+        picked = _precision(models, chosen, environ, min(available, total // slots), total)
     if "dtype" in options:
         picked = Precision(str(options["dtype"]), "the config says so")
-    return {"dtype": picked.dtype} | chosen, picked
+    # vLLM finds the 16-bit type by itself, and knows the models that float16 would break.
+    return {"dtype": "float32" if picked.dtype == "float32" else "auto"} | chosen, picked
 
 
 def _dense_text_models(options: Mapping[str, Any]) -> list[Checkpoint]:
@@ -60,22 +68,24 @@ def _dense_text_models(options: Mapping[str, Any]) -> list[Checkpoint]:
 
 
 def _precision(
-    models: list[Checkpoint], options: Mapping[str, Any], environ: Mapping[str, str], free: int
+    models: list[Checkpoint],
+    options: Mapping[str, Any],
+    environ: Mapping[str, str],
+    free: int,
+    total: int,
 ) -> Precision:
-    target = models[0]
-    longest = target.number("max_position_embeddings", "n_positions") or 2048
-    written = options.get("max_model_len")
-    tokens = 0 if str(written) in ("-1", "auto") else whole_number(written, longest)
+    tokens = whole_number(options.get("max_model_len"), precision.longest_context(models[0]))
     context = precision.float32_context_bytes(models, tokens + 2 * _BLOCK_SIZE)
+    share = options.get("gpu_memory_utilization")  # on a CPU, of the machine's memory
+    rest = int(share * total) if isinstance(share, int | float) else 0
+    rest = max(0, rest - precision.float32_peak_bytes(models, 0, eager=False))
     cache = _GIB * whole_number(environ.get("VLLM_CPU_KVCACHE_SPACE"), 0) or whole_number(
-        options.get("kv_cache_memory_bytes"), context
+        options.get("kv_cache_memory_bytes"), rest
     )
+    peak = precision.float32_peak_bytes(models, cache, bool(options["enforce_eager"]))
     return precision.choose(
-        precision.default_dtype(target),
+        precision.default_dtype(models[0]),
         cpu.has_bf16(environ),
-        precision.Room(context, cache),
-        precision.Room(
-            precision.float32_peak_bytes(models, cache, bool(options["enforce_eager"])),
-            free,
-        ),
+        cache=precision.Room(context, cache),
+        memory=precision.Room(peak, free),
     )

@@ -6,6 +6,7 @@ slow that verifying K tokens costs K steps. PyTorch's FBGEMM kernel widens float
 registers, and so has neither cost.
 """
 
+import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -31,10 +32,10 @@ def half_weights() -> Iterator[None]:
 
     def dispatch(layer: Any, remove_weight: bool) -> None:
         weight = layer.weight.detach()
-        if weight.is_meta or weight.ndim != 2 or not fits_float16(weight):
+        if weight.is_meta or weight.ndim != 2 or not (scale := float16_scale(weight)):
             _vllm_dispatch(layer, remove_weight)
             return
-        layer.cpu_linear = HalfLinear(weight)
+        layer.cpu_linear = HalfLinear(weight, scale)
         if remove_weight:  # else an embedding, which is multiplied only if it is also the head
             layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
             waiting.append(layer.cpu_linear)
@@ -53,30 +54,43 @@ def half_weights() -> Iterator[None]:
         logger.info("%d layers keep their weights in 16 bits", len(waiting))
 
 
-def fits_float16(weight: Any) -> bool:
-    """Whether float16 holds these weights at least as closely as float32 holds a number.
+def float16_scale(weight: Any) -> float | None:
+    """A power of two at which float16 holds these weights as closely as float32 holds a number.
 
-    It holds every bfloat16 from 2^-17 to 65,504 exactly, so 16-bit checkpoints nearly always pass.
+    It holds every bfloat16 from 2^-17 to 65,504 exactly, so 16-bit checkpoints have one.
     """
-    for part in map(torch.Tensor.float, weight.reshape(-1).split(_WEIGHTS_AT_ONCE)):
-        error = part.half().float().sub_(part)
-        if not error.dot(error) <= _FLOAT32_ROUNDING**2 * part.dot(part):
+    if _fits(weight, 1.0):
+        return 1.0
+    _, exponent = math.frexp(float(torch.linalg.vector_norm(weight, math.inf)))
+    scale = math.ldexp(1, 15 - exponent)
+    return scale if _fits(weight, scale) else None
+
+
+def _fits(weight: Any, scale: float) -> bool:
+    for part in weight.reshape(-1).split(_WEIGHTS_AT_ONCE):
+        exact = part.float() * scale
+        error = exact.half().float().sub_(exact)
+        if not error.dot(error) <= _FLOAT32_ROUNDING**2 * exact.dot(exact):
             return False
     return True
 
 
 class HalfLinear:
-    def __init__(self, weight: Any) -> None:
-        self._weight, self._packed = weight, None
+    def __init__(self, weight: Any, scale: float) -> None:
+        self._weight, self._scale, self._packed = weight, scale, None
         # `_op` is the kernel's entry, past checks in Python.
         self._multiply = torch.ops.quantized.linear_dynamic_fp16.default._op
 
     def pack(self) -> None:
         if self._packed is None:
-            self._packed = torch.ops.quantized.linear_prepack_fp16(self._weight.float(), None)
+            weight = self._weight.float()
+            weight = weight if self._scale == 1 else weight * self._scale
+            self._packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
             self._weight = None
 
     def __call__(self, x: Any, _weight: Any, bias: Any) -> Any:
         self.pack()
         y = self._multiply(x.float(), self._packed)
+        if self._scale != 1:
+            y.div_(self._scale)
         return (y if bias is None else y.add_(bias)).to(x.dtype)

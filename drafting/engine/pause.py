@@ -41,7 +41,10 @@ def pause_at_zero(runner: Any) -> None:
 
 def _keeps_every_block(runner: Any) -> bool:
     """A sliding window's old blocks go to other requests, and must never be written again."""
-    spec = runner.kv_cache_config.kv_cache_groups[runner.drafter.kv_cache_gid].kv_cache_spec
+    drafter = runner.drafter
+    if type(drafter) is DraftModelProposer and drafter.kv_cache_gid:
+        return False  # vLLM gives it the first group's blocks, not its own
+    spec = runner.kv_cache_config.kv_cache_groups[drafter.kv_cache_gid].kv_cache_spec
     layers = getattr(spec, "kv_cache_specs", {"all": spec}).values()
     return all(type(layer) in (FullAttentionSpec, MLAAttentionSpec) for layer in layers)
 

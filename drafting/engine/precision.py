@@ -8,9 +8,9 @@ from drafting.checkpoint import Checkpoint
 
 _GIB = 1 << 30
 _PROCESS_BYTES = 3 * _GIB // 2
-_UNUSUAL_MODELS = (
-    *("quantization_config", "vision_config", "audio_config", "kv_lora_rank"),
-    *("num_experts", "num_local_experts", "n_routed_experts", "mamba_d_state", "state_size"),
+_DENSE_FAMILIES = (
+    *("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi", "phi3", "granite", "olmo2", "glm4"),
+    *("gemma", "gemma2", "gemma3_text", "gemma4_text", "gpt2", "gpt_neox", "opt", "starcoder2"),
 )
 _UNUSUAL_OPTIONS = ("quantization", "kv_cache_dtype", "enable_lora", "runner", "convert")
 
@@ -31,15 +31,24 @@ class Room(NamedTuple):
 
 def is_unusual(model: Checkpoint) -> bool:
     """Whether vLLM's kernels for it on a CPU may need the defaults that vLLM gives it."""
-    layers = model.get("layer_types") or ()
-    attends = all(kind in ("full_attention", "sliding_attention") for kind in layers)
-    return bool(model.get(*_UNUSUAL_MODELS)) or not attends
+    return bool(model.get("quantization_config", "num_experts"))
 
 
 def is_dense_text_model(model: Checkpoint, options: Mapping[str, Any]) -> bool:
     architectures = str(model.get("architectures"))
-    generates = "ForCausalLM" in architectures or "LMHeadModel" in architectures
-    return generates and not is_unusual(model) and not any(map(options.get, _UNUSUAL_OPTIONS))
+    return (
+        model.config.get("model_type") in _DENSE_FAMILIES
+        and ("ForCausalLM" in architectures or "LMHeadModel" in architectures)
+        and not is_unusual(model)
+        and not any(map(options.get, _UNUSUAL_OPTIONS))
+    )
+
+
+def longest_context(model: Checkpoint) -> int:
+    """At least what vLLM takes when `max_model_len` is not given."""
+    scaling = model.get("rope_scaling", "rope_parameters")
+    factor = scaling.get("factor") if isinstance(scaling, dict) else None
+    return int((model.number("max_position_embeddings", "n_positions") or 2048) * (factor or 1))
 
 
 def stored_dtype(model: Checkpoint) -> str:

@@ -93,7 +93,8 @@ def paceline(
     options = paceline_options(spec := config.engine_spec())
     environ = os.environ | dict(app.env_vars)
     if spec.on_cpu:
-        options, _ = cpu_options(options, environ, config.cpu_share(0)[1])
+        options, precision = cpu_options(options, environ, config.cpu_share(0)[1])
+        options["dtype"] = precision.dtype  # only to be described
 
     def launch() -> Launch:
         port = free_port()

@@ -59,6 +59,7 @@ def test_an_installed_paceline_serves_its_starting_config(source, models, tmp_pa
         server.wait_until_ready()
         # In bfloat16 the draft model runs in int8 where it can, and must still be accepted.
         run(scripts / "paceline", "verify", server.url, "--min-acceptance", 0.4, cwd=home)
+        assert "runs without graphs" not in server.ray_logs()
         run(
             scripts / "paceline", "bench", server.url, "--concurrency", 2, "--report", "r", cwd=home
         )

@@ -25,7 +25,6 @@ def random(*shape):
 def test_half_weights_multiply_as_closely_as_float32(tokens, remove_weight):
     weight = (0.02 * random(200, 1000)).bfloat16().float()
     x, bias = random(tokens, 1000), random(200)
-    assert half_weights.fits_float16(weight)
     layer = layer_of(weight, remove_weight)
     assert isinstance(layer.cpu_linear, half_weights.HalfLinear)
     exact = x.double() @ weight.double().T + bias
@@ -40,14 +39,18 @@ def test_a_16_bit_model_gets_its_own_dtype_back():
 
 
 @pytest.mark.parametrize(
-    "weight",
-    [random(64, 96), random(64, 96).bfloat16() * 2.0**17, random(64, 96).bfloat16() * 2.0**-20],
+    ("weight", "halved"),
+    [
+        (random(64, 96), False),
+        (random(64, 96).bfloat16() * 2.0**17, True),
+        (random(64, 96).bfloat16() * 2.0**-20, True),
+    ],
     ids=["too fine", "too large", "too small"],
 )
-def test_weights_that_float16_cannot_hold_are_not_rounded(weight):
+def test_weights_that_float16_cannot_hold_as_they_are_are_not_rounded(weight, halved):
     weight, x = weight.float(), random(3, 96)
-    assert not half_weights.fits_float16(weight)
     layer = layer_of(weight.clone())
+    assert isinstance(layer.cpu_linear, half_weights.HalfLinear) == halved
     y = layer.cpu_linear(x, layer.weight, None)
     assert torch.dist(y, x @ weight.T) < 1e-6 * y.norm()
 

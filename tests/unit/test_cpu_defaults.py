@@ -13,12 +13,14 @@ SKYLAKE = {"avx2", "avx512f"}
 ZEN_5 = SKYLAKE | {"avx512_bf16"}
 SMOL = {
     "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
     "torch_dtype": "bfloat16",
     "hidden_size": 2048,
     "num_hidden_layers": 24,
     "num_attention_heads": 32,
     "max_position_embeddings": 8192,
 }
+SHORT, STRETCHED = {"max_position_embeddings": 4096}, {"rope_scaling": {"factor": 4.0}}
 
 
 @pytest.fixture
@@ -38,9 +40,10 @@ def pick(tmp_path, monkeypatch):
         if drafter is not None:
             options["speculative_config"] = {"model": checkpoint("drafter", drafter)}
         chosen, precision = cpu_options(options, dict(environ), slots)
-        assert chosen["dtype"] == precision.dtype
+        left_to_vllm = precision.dtype != "float32" and "dtype" not in written
+        assert chosen["dtype"] == ("auto" if left_to_vllm else precision.dtype)
         assert chosen.items() >= options.items()
-        return chosen, precision.reason
+        return chosen, precision
 
     return pick
 
@@ -63,25 +66,30 @@ def pick(tmp_path, monkeypatch):
         ({"max_model_len": "8K", "kv_cache_memory_bytes": "4G"}, "float32", "fits"),
         ({"max_model_len": "8K", "environ": {"VLLM_CPU_KVCACHE_SPACE": "4"}}, "float32", "fits"),
         ({"kv_cache_memory_bytes": GIB}, "bfloat16", "needs 1.5"),
+        ({"max_model_len": "auto"}, "bfloat16", "KV cache"),
+        ({"max_model_len": -1, "config": SHORT}, "float32", "fits"),
+        ({"max_model_len": -1, "config": SHORT | STRETCHED}, "bfloat16", "KV cache"),
+        ({"gpu_memory_utilization": 0.35}, "bfloat16", "KV cache"),
+        ({"gpu_memory_utilization": 0.5}, "float32", "fits"),
         ({"dtype": "bfloat16"}, "bfloat16", "the config"),
         ({"dtype": "auto"}, "auto", "the config"),
         ({"has": ZEN_5, "dtype": "float32"}, "float32", "the config"),
     ],
 )
 def test_precision(pick, case, dtype, reason):
-    chosen, told = pick(**case)
-    assert chosen["dtype"] == dtype
-    assert reason in told
+    _, precision = pick(**case)
+    assert precision.dtype == dtype
+    assert reason in precision.reason
 
 
 @pytest.mark.parametrize(
     "case",
     [
-        {"config": {"layer_types": ["linear_attention", "full_attention"]}},
+        {"config": {"model_type": "nemotron_h"}},
         {"config": {"quantization_config": {"quant_method": "awq"}}},
         {"config": {"num_experts": 8}},
-        {"config": {"vision_config": {"depth": 2}}},
-        {"config": {"architectures": ["BertModel"]}},
+        {"config": {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}},
+        {"config": {"architectures": ["LlamaModel"]}},
         {"drafter": {"quantization_config": {"quant_method": "awq"}}},
         {"quantization": "fp8"},
         {"model": "s3://bucket/model"},
@@ -97,6 +105,7 @@ def test_a_step_is_short_but_holds_every_request(pick):
     assert pick()[0]["max_num_batched_tokens"] == 512
     assert pick(max_num_seqs=1024)[0]["max_num_batched_tokens"] == 4096
     assert "max_num_batched_tokens" not in pick(enable_chunked_prefill=False)[0]
+    assert "max_num_batched_tokens" not in pick(no_enable_chunked_prefill=True)[0]
 
 
 def test_nothing_is_compiled_unless_the_config_asks(pick, monkeypatch):
@@ -104,6 +113,7 @@ def test_nothing_is_compiled_unless_the_config_asks(pick, monkeypatch):
     monkeypatch.setattr(cpu, "can_compile", lambda: True)
     assert pick()[0]["enforce_eager"] is True
     assert pick(enforce_eager=False)[0]["enforce_eager"] is False
+    assert pick(no_enforce_eager=True)[0]["enforce_eager"] is False
     assert pick(**asks)[0]["enforce_eager"] is False
 
 

@@ -35,7 +35,7 @@ def loading_vllm(engine_too: bool) -> Iterator[None]:
     That process cannot then be given libraries to preload, nor settings for the compiler.
     """
     if engine_too:
-        # Not the worker: it imports numba, which breaks vLLM's search for its own kernels.
+        # Not the worker, which vLLM imports only once it has swapped in the CPU's kernels.
         multiprocessing.set_forkserver_preload(["drafting.engine.core"])
         forkserver.ensure_running()
     gc.disable()  # it would search a growing heap again and again, for a quarter of the time

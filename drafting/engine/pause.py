@@ -17,7 +17,6 @@ from vllm.v1.spec_decode.dflash import DFlashProposer
 from vllm.v1.spec_decode.draft_model import DraftModelProposer
 from vllm.v1.spec_decode.eagle import EagleProposer
 from vllm.v1.spec_decode.gemma4 import Gemma4Proposer
-from vllm.v1.spec_decode.ngram_proposer import NgramProposer
 
 logger = init_logger("vllm.paceline")
 
@@ -25,7 +24,7 @@ logger = init_logger("vllm.paceline")
 def pause_at_zero(runner: Any) -> None:
     """Call once the KV cache exists."""
     drafter = runner.drafter
-    if type(drafter) is NgramProposer:
+    if runner.speculative_config.method == "ngram":
         look_up = drafter.propose
         drafter.propose = lambda k, sampled, *args, **kwargs: (
             look_up(k, sampled, *args, **kwargs) if k else [[] for _ in sampled]

@@ -36,7 +36,8 @@ def test_the_drafter_rests_and_then_drafts_the_same(played, pair):
 
 @pytest.mark.parametrize("pair", WITH_A_CACHE)
 def test_its_cache_becomes_that_of_an_unbroken_run(played, pair):
-    caches = {run: cases["in_mid_stream"]["cache"] for run, cases in played(pair).items()}
+    runs = ("paused", "unbroken", "without_catching_up")
+    caches = {run: played(pair)[run]["in_mid_stream"]["cache"] for run in runs}
     assert caches["paused"] == pytest.approx(caches["unbroken"], abs=0.01)
     assert caches["without_catching_up"] != pytest.approx(caches["unbroken"], abs=1)
 

@@ -20,7 +20,7 @@ from serve.config_file import read_config_file
 
 DEFAULT = Path(__file__).parent.parent / "config.yaml"
 LOADS = {
-    "idle": Load(read_workloads([]), [1, 32], max_tokens=32, requests=2, repeats=12),
+    "idle": Load(read_workloads([]), [1, 32], max_tokens=32, requests=2, repeats=10),
     "tuned": Load(read_workloads([]), [1], max_tokens=64, requests=1, repeats=6),
 }
 

@@ -86,10 +86,10 @@ async def warm_up(url: str, max_tokens: int) -> Endpoint:
     async with httpx.AsyncClient(**client_options(url)) as client:
         model = await model_name(client)
         owner = (await call(client, "GET", "/v1/models"))["data"][0].get("owned_by")
-        await _ask(
-            client, {"model": model, "messages": _WARM_UP, "max_tokens": min(16, max_tokens)}
-        )
-        return Endpoint(url, model, takes_salt=owner == "vllm")
+        endpoint = Endpoint(url, model, takes_salt=owner == "vllm")
+        turn = Turn(0, 0, 0, "warm-up", 1, [_WARM_UP])
+        await _ask(client, *requests(endpoint, turn, min(16, max_tokens)))
+        return endpoint
 
 
 def requests(endpoint: Endpoint, turn: Turn, max_tokens: int) -> list[dict[str, Any]]:

@@ -20,7 +20,8 @@ _STEPS_BETWEEN_CHANGES = 2000
 _FIRST_AUDIT_BUDGET, _AUDIT_BUDGET = 0.01, 0.0005
 # The share by which the gap of a K that was never timed may be misjudged.
 _EXTRAPOLATION_ERROR = 0.4
-_WATCH_CATCH_UP_BUDGET = 0.005
+# Shares of all time for catching up after K=0: to watch acceptance, and for all probes together.
+_WATCH_CATCH_UP_BUDGET, _CATCH_UP_BUDGET = 0.005, 0.01
 # Even a try of an equally good K spoils two timings and ties up the next few steps.
 _LEAST_PRICE = 0.15
 # Probes in a row lose at most this share of the time.
@@ -60,6 +61,13 @@ def watch_share(best_case_gain: Array, price: Array, catch_up_price: Array) -> A
     gain = best_case_gain.clip(0, 1) / 2
     shares = np.sqrt(PROBE_STEPS * gain / (2 * _STEPS_BETWEEN_CHANGES * np.maximum(price, 0.05)))
     return np.asarray(np.minimum(shares, _WATCH_CATCH_UP_BUDGET / np.maximum(catch_up_price, 1e-9)))
+
+
+def within_catch_up_budget(shares: Array, catch_up_price: Array) -> Array:
+    """Thin out the probes that leave K=0. On a noisy machine many K values seem worth a try, and
+    each try makes the drafter read every running request."""
+    spent = shares.sum(axis=1) * catch_up_price
+    return np.asarray(shares * (_CATCH_UP_BUDGET / np.maximum(spent, _CATCH_UP_BUDGET))[:, None])
 
 
 class Schedule:

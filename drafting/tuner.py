@@ -14,7 +14,7 @@ from drafting.decisions import Decisions
 from drafting.insight import Insight, Prediction, Watch
 from drafting.memory import Memory, RememberedAcceptance
 from drafting.plan import BATCH_GRID, PROBE_STEPS, Plan, band_of
-from drafting.probing import Schedule, probe_shares, watch_share
+from drafting.probing import Schedule, probe_shares, watch_share, within_catch_up_budget
 from drafting.step import MAX_K, Step
 from drafting.traffic import Traffic
 
@@ -128,6 +128,7 @@ class Tuner:
             perfect = (decoding * seconds / (lengths + 1)).min(axis=1)
             best_case = 1 / (perfect / seconds[:, 0] + (1 - decoding[:, 0]) + 1e-9) - 1
             shares[:, 1] += (self._chosen == 0) * watch_share(best_case, price[:, 1], catch_up)
+            shares[:, 1:] = within_catch_up_budget(shares[:, 1:], catch_up * (self._chosen == 0))
         return shares, price
 
     def _log_rates(self, batches: Array) -> Array:

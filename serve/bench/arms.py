@@ -99,7 +99,9 @@ def paceline(
     def launch() -> Launch:
         port = free_port()
         command = [sys.executable, "-P", "-m", "serve.cli", "run", str(path), "--port", str(port)]
-        return Launch(command, {}, f"http://127.0.0.1:{port}{app.route_prefix.rstrip('/')}")
+        # Ray would end a replica once all arms together hold 95% of the memory.
+        env = {"RAY_memory_usage_threshold": "1"}
+        return Launch(command, env, f"http://127.0.0.1:{port}{app.route_prefix.rstrip('/')}")
 
     return Contender(name, None, describe(config, options, None, has_bf16(environ)), launch)
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 _Arm = TypeVar("_Arm")
 
-# Ray ends its workers once 95% of the memory is in use.
+# For an arm that is larger than those before it, and for what arms take under load.
 _RESERVE = 0.05
 
 

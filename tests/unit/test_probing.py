@@ -3,10 +3,12 @@
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from benchmarks import replay, sweeps
 from drafting import Plan, Tuner
+from drafting.probing import within_catch_up_budget
 from drafting.recorder import Recorder
 from tests.unit.simulation import World
 
@@ -72,3 +74,9 @@ def test_a_first_look_at_acceptance_is_not_called_a_change():
         tuner.plan()
     causes = {decision.reason.split(":")[0] for decision in tuner.explain().decisions}
     assert causes == {"new measurements"}
+
+
+def test_probes_that_leave_zero_share_one_budget_for_catching_up():
+    shares = np.array([[0.06, 0.02], [0.06, 0.02], [0.001, 0.002]])
+    kept = within_catch_up_budget(shares, catch_up_price=np.array([2.0, 0.0, 2.0]))
+    assert kept == pytest.approx(np.array([[0.00375, 0.00125], *shares[1:]]))

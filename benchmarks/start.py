@@ -1,4 +1,4 @@
-"""Time a first start against plain vLLM's: `python -m benchmarks.start [CONFIG]`.
+"""Time a first start against plain vLLM's: `python -m benchmarks.start [PAIRS]`.
 
 The weights are on disk, and every start has empty caches. Plain vLLM is eager, in float32, and has
 no drafter.
@@ -16,7 +16,7 @@ from serve.bench.schedule import in_order
 from serve.bench.server import serving
 from serve.config_file import read_config_file
 
-REPEATS = 3
+CONFIG = Path(__file__).parent.parent / "config.yaml"
 CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")
 
 
@@ -30,12 +30,11 @@ def seconds_to_start(arm: arms.Contender) -> float:
 
 
 def main() -> None:
-    path = Path(sys.argv[1] if len(sys.argv) > 1 else "config.yaml")
-    (app,) = read_config_file(path).apps
-    ours = arms.paceline(path, app)
+    (app,) = read_config_file(CONFIG).apps
+    ours = arms.paceline(CONFIG, app)
     plain = arms.plain(app, 0, {"dtype": "float32", "enforce_eager": True})
     ratios = []
-    for repeat in range(REPEATS):
+    for repeat in range(int(sys.argv[1]) if len(sys.argv) > 1 else 3):
         took = {arm.name: seconds_to_start(arm) for arm in in_order([ours, plain], repeat, 0)}
         ratios.append(("start", took[ours.name] / took[plain.name]))
     print(f"Paceline takes {estimate(ratios).text()} as long")

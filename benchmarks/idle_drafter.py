@@ -1,12 +1,8 @@
-"""Paceline with a drafter against Paceline without one: `python -m benchmarks.drafter CASE`.
+"""What a drafter costs at K=0: `python -m benchmarks.idle_drafter`.
 
-Both have the same kernels and the same Ray, so the ratio is the drafter's doing alone.
-
-- `idle`: SmolLM2-135M as its own drafter, held at K=0.
-- `tuned`: the default config, on one stream.
+SmolLM2-135M is its own drafter. The peer is Paceline without one, so kernels and Ray are alike.
 """
 
-import sys
 import tempfile
 from pathlib import Path
 
@@ -19,33 +15,27 @@ from serve.bench.prompts import read_workloads
 from serve.config_file import read_config_file
 
 DEFAULT = Path(__file__).parent.parent / "config.yaml"
-LOADS = {
-    "idle": Load(read_workloads([]), [1, 32], max_tokens=32, requests=2, repeats=10),
-    "tuned": Load(read_workloads([]), [1], max_tokens=64, requests=1, repeats=6),
-}
+LOAD = Load(read_workloads([]), [1, 32], max_tokens=32, requests=2, repeats=10)
 
 
-def main(case: str) -> None:
+def main() -> None:
     document = yaml.safe_load(DEFAULT.read_text())
     args = document["applications"][0]["args"]
-    if case == "idle":
-        args["target"]["model"] = args["drafter"]["model"]
-        args["autotune"] = {"lengths": [0]}
+    args["target"]["model"] = args["drafter"]["model"]
+    args["autotune"] = {"lengths": [0]}
     with tempfile.TemporaryDirectory() as folder:
 
         def arm(name: str) -> arms.Contender:
             (path := Path(folder, f"{name}.yaml")).write_text(yaml.safe_dump(document))
             return arms.paceline(path, read_config_file(path).apps[0], name)
 
-        ours = arm(case)
+        ours = arm("idle")
         del args["drafter"], args["autotune"]
-        run = Comparison(LOADS[case], lambda _: None, print)
+        run = Comparison(LOAD, lambda _: None, print)
         results = run.of_arms([ours, arm("no drafter")], together=True, hardware={})
     for heading, lines in summary.comparisons(results).items():
         print(f"{heading}: {'; '.join(lines)}")
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] not in ([case] for case in LOADS):
-        sys.exit(__doc__)
-    main(sys.argv[1])
+    main()

@@ -128,7 +128,10 @@ class Tuner:
             perfect = (decoding * seconds / (lengths + 1)).min(axis=1)
             best_case = 1 / (perfect / seconds[:, 0] + (1 - decoding[:, 0]) + 1e-9) - 1
             shares[:, 1] += (self._chosen == 0) * watch_share(best_case, price[:, 1], catch_up)
-            shares[:, 1:] = within_catch_up_budget(shares[:, 1:], catch_up * (self._chosen == 0))
+            # A price that is only guessed must not keep the tuner at 0.
+            if self._catch_up.remember() and self._cost.measured[:, 1:].any():
+                idle = self._chosen == 0
+                shares[:, 1:] = within_catch_up_budget(shares[:, 1:], catch_up * idle)
         return shares, price
 
     def _log_rates(self, batches: Array) -> Array:

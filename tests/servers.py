@@ -17,7 +17,7 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from serve.bench.arms import free_port
+from serve.bench.ports import free_port
 from serve.client import answers
 
 BIN = Path(sys.executable).parent

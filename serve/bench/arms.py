@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import os
-import socket
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -22,6 +21,7 @@ from drafting.engine.options import (
     plain_options,
 )
 from drafting.engine.process import plain_vllm_command
+from serve.bench.ports import free_port
 from serve.bench.server import Launch, serving
 from serve.config import Config
 from serve.config_file import App, ConfigFile
@@ -37,11 +37,6 @@ class Contender:
     has: list[str]
     launch: Callable[[], Launch]
     """Called at each start, since a port that is free now may not be later."""
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 def describe(

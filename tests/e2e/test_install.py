@@ -9,7 +9,7 @@ import venv
 import pytest
 import yaml
 
-from serve.bench.arms import free_port
+from serve.bench.ports import free_port
 from tests.servers import BIN, ROOT, Server
 from tests.tiny import args_for
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from drafting.engine.cpu import usable_cores
-from serve.bench.arms import free_port
+from serve.bench.ports import free_port
 from tests.servers import eventually, on_the_v2_runner, paceline, serving, write_config
 from tests.tiny import args_for
 

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from cluster.controller import start_serve
 from cluster.kuberay import MANAGED_LABEL
 from serve.args import read_args
-from serve.bench.arms import free_port
+from serve.bench.ports import free_port
 from tests.clusters import ray_cluster, replicas
 from tests.servers import eventually, paceline, write_config
 

@@ -11,7 +11,7 @@ import ray
 import yaml
 
 from cluster.live import deployed_configs, serve_details
-from serve.bench.arms import free_port
+from serve.bench.ports import free_port
 from tests.clusters import ray_cluster, replicas, stream_text, streaming_load
 from tests.servers import BIN, eventually, paceline, samples
 from tests.tiny import args_for

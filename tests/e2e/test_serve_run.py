@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from serve.bench.arms import free_port
+from serve.bench.ports import free_port
 from serve.bench.results import read_results
 from tests.servers import eventually, paceline, serving
 from tests.tiny import args_for

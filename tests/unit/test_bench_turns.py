@@ -15,6 +15,7 @@ from serve.bench import arms
 from serve.bench.intervals import critical_t, estimate
 from serve.bench.machine import cpu_name
 from serve.bench.peer_args import read_peer_args
+from serve.bench.ports import free_port
 from serve.bench.schedule import another_fits, in_order
 from serve.bench.server import Launch, NoRoomError, serving
 from serve.config_file import read_config_file
@@ -150,7 +151,7 @@ def test_the_variants_of_a_separate_drafter(tmp_path):
 
 def test_ctrl_c_ends_a_paused_server_and_the_children_that_left_its_session(tmp_path):
     (tmp_path / "health").touch()
-    port = arms.free_port()
+    port = free_port()
     script = f'setsid sleep 600 & exec "$0" -m http.server -b 127.0.0.1 -d "$1" {port}'
     launch = Launch(["sh", "-c", script, sys.executable, tmp_path], {}, f"http://127.0.0.1:{port}")
     processes = []
@@ -169,7 +170,7 @@ def test_ctrl_c_ends_a_paused_server_and_the_children_that_left_its_session(tmp_
 
 @pytest.mark.parametrize(("script", "no_room"), [("kill -9 $$", True), ("exit 1", False)])
 def test_a_start_that_fails_tells_whether_memory_ran_out(script, no_room):
-    launch = Launch(["sh", "-c", f"echo oh; {script}"], {}, f"http://127.0.0.1:{arms.free_port()}")
+    launch = Launch(["sh", "-c", f"echo oh; {script}"], {}, f"http://127.0.0.1:{free_port()}")
     with pytest.raises(PacelineError, match="last words:\noh") as caught, serving(launch):
         pass
     assert isinstance(caught.value, NoRoomError) == no_room

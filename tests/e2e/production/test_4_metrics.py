@@ -8,7 +8,7 @@ import httpx
 import pytest
 import yaml
 
-from serve.bench.arms import free_port
+from serve.bench.ports import free_port
 from serve.client import answers
 from tests.e2e.production.conftest import KEY
 from tests.servers import ROOT, eventually

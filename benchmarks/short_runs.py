@@ -1,7 +1,7 @@
 """A cold tuner in a short benchmark on a CPU, where the drafter idles at K=0 and then catches up.
 
-The engine is a formula, but steps reach the tuner through the real recorder, and a plan reaches
-the recorder a step after it was made.
+The engine is a formula, but steps reach the tuner through the real recorder and `Fleet`, and a plan
+reaches the recorder a step after it was made.
 """
 
 from collections.abc import Iterable
@@ -9,10 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from drafting import Plan, Tuner
+from drafting import Plan, Step
+from drafting.fleet import Fleet
 from drafting.recorder import Recorder
+from drafting.reports import Replica, Report, Settings
+from drafting.totals import Totals
 
-LENGTHS = range(8)
+LENGTHS = tuple(range(8))
+REPLICA = Replica("only", "node", "cpu")
 REQUESTS_BY_STREAMS = {1: 6, 8: 24, 32: 64}
 ANSWER_TOKENS, PROMPT_TOKENS, TOKEN_BUDGET = (48, 96), (40, 120), 512
 CHANCE, DRAFTER_SHARE = 0.75, 0.08
@@ -51,14 +55,21 @@ class _Request:
 
 
 class Engine:
-    def __init__(self, cpu: Cpu, policy: Tuner | int, seed: int) -> None:
+    def __init__(self, cpu: Cpu, fixed_k: int | None, seed: int) -> None:
         self._cpu, self._seed, self._rng = cpu, seed, np.random.default_rng(seed)
-        self._tuner = policy if isinstance(policy, Tuner) else None
-        self._plan = self._tuner.plan() if self._tuner else Plan.fixed(policy)
-        self._now, self._k = 0.0, self._plan.best(1)
+        self._now, self._tuned = 0.0, fixed_k is None
+        self._fleet = Fleet(Settings(lengths=LENGTHS, tuning=True), lambda: self._now)
+        self._plan = self._report([]) if fixed_k is None else Plan.fixed(fixed_k)
+        self._k = self._plan.best(1)
         self._recorder = Recorder(self._k, lambda: self._now)
         self._recorder.follow(Plan.from_wire(self._plan.to_wire()))
         self.ks: list[int] = []
+
+    def _report(self, steps: list[Step]) -> Plan:
+        reply = self._fleet.report(Report(REPLICA, steps, Totals()))
+        if reply.backup:
+            self.learned = reply.backup.memories[REPLICA.hardware]
+        return reply.plan
 
     def serve(self, streams: int, requests: int) -> float:
         """The seconds, noise aside, to answer `requests` requests, `streams` at a time."""
@@ -73,10 +84,9 @@ class Engine:
                 running.append(waiting.pop())
             seconds += self._step(running)
             running = [request for request in running if request.made < len(request.accepts)]
-            if self._tuner:
+            if self._tuned:
                 self._recorder.follow(Plan.from_wire(self._plan.to_wire()))
-                self._tuner.observe(self._recorder.take())
-                self._plan = self._tuner.plan()
+                self._plan = self._report(self._recorder.take())
         return seconds
 
     def _step(self, running: list[_Request]) -> float:
@@ -109,7 +119,7 @@ def score(cpu: Cpu, seeds: Iterable[int]) -> dict[int, list[float]]:
     speed of the fixed K that does best over all seeds."""
     loads, tuned, fixed = REQUESTS_BY_STREAMS.items(), [], []
     for seed in seeds:
-        engine = Engine(cpu, Tuner(LENGTHS), seed)
+        engine = Engine(cpu, None, seed)
         tuned.append([engine.serve(*load) for load in loads])
         fixed.append([[Engine(cpu, k, seed).serve(*load) for k in LENGTHS] for load in loads])
     best = np.array(fixed)[:, range(len(loads)), np.sum(fixed, axis=0).argmin(axis=1)]

@@ -24,9 +24,11 @@ from drafting.tuner import Tuner
 logger = logging.getLogger(__name__)
 
 _REPLAN_SECONDS = 0.2
+_STEPS_A_PLAN = 25
 _SEPARATE_PROBE_STEPS = 6
 """A separate drafter needs a few steps to catch up, and to work ahead for the new K."""
 _BACKUP_SECONDS = 2.0
+"""Also the longest that a step waits to be learned from."""
 _EXERCISE_SECONDS = 3.0
 _SILENT_SECONDS = 5.0
 """A replica that has not reported for this long is no longer listed."""
@@ -43,6 +45,20 @@ class _Pool:
     warm: bool = False
     outlook: Outlook = field(default_factory=Outlook)
     told: list[Decision] = field(default_factory=list)
+    steps: int = 0
+
+    def is_due(self, now: float) -> bool:
+        """A plan takes milliseconds, which on a CPU are the model's. A young tuner learns much from
+        every step, and an old one little."""
+        enough = len(self.pending) >= min(_STEPS_A_PLAN, self.steps // 10)
+        return enough and now - self.planned_at >= _REPLAN_SECONDS
+
+    def replan(self, now: float) -> None:
+        if self.pending:
+            steps, self.pending = self.pending, []
+            self.steps += len(steps)
+            self.tuner.observe(steps)
+            self.plan, self.planned_at = self.tuner.plan(), now
 
 
 @dataclass
@@ -116,10 +132,8 @@ class Fleet:
         if self._settings.tuning and not replica.held:
             pool = self._pool(replica.hardware)
             pool.pending += report.steps
-            if pool.pending and now - pool.planned_at >= _REPLAN_SECONDS:
-                steps, pool.pending = pool.pending, []
-                pool.tuner.observe(steps)
-                pool.plan, pool.planned_at = pool.tuner.plan(), now
+            if pool.is_due(now):
+                pool.replan(now)
         if now - self._backed_up_at >= _BACKUP_SECONDS:
             self.save()
         backup = self._backup if self._backup is not member.backup else None
@@ -189,6 +203,8 @@ class Fleet:
             self._members.pop(name, None)
             del self._heard_at[name]
         if self._unsaved or self._backup is None:
+            for pool in self._pools.values():
+                pool.replan(now)
             memories = {name: pool.tuner.remember() for name, pool in self._pools.items()}
             self._backup = Backup(self._id, memories, dict(self._totals), self._retired)
             if self._file and self._unsaved:

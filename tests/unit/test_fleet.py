@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,20 @@ def test_a_new_replica_starts_on_the_plan_of_its_own_hardware(clock):
     assert Member("new", 0.02).report(fleet).best(8) == 0
     assert Member("other", 0.02, "MI300X").report(fleet).best(8) > 0
     assert fleet.status().tuners["MI300X"].steps == 0
+
+
+def test_a_young_tuner_learns_from_each_step_and_an_old_one_within_two_seconds(clock):
+    fleet, member = Fleet(SETTINGS, clock), Member("a", 0.8)
+
+    def learned_after_a_step():
+        clock.now += 0.25
+        member.report(fleet, [member.world.step(2, 8)])
+        return fleet.status().tuners["MI355X"].steps
+
+    assert [learned_after_a_step() for _ in range(8)] == [1, 2, 3, 4, 5, 6, 7, 8]
+    member.work(fleet, clock)
+    learned = sorted({learned_after_a_step() for _ in range(32)})
+    assert [after - before for before, after in pairwise(learned[1:])] == [8, 8, 8]
 
 
 def test_totals_cover_the_fleet_and_outlive_replicas(clock):

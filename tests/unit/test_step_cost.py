@@ -86,14 +86,13 @@ def test_short_cold_runs_on_a_slow_cpu():
 
 
 def test_catching_up_is_priced_and_is_no_measure_of_its_k():
-    tuner = Tuner(short_runs.LENGTHS)
-    engine = short_runs.Engine(short_runs.SLOW, tuner, 0)
+    engine = short_runs.Engine(short_runs.SLOW, None, 0)
     engine.serve(1, 2)
     engine.serve(8, 8)
     engine.ks.clear()
     engine.serve(32, 64)
     assert engine.ks[5:120].count(0) >= 110
-    assert tuner.remember().catch_up_token_seconds == pytest.approx(0.08 * 0.03, rel=0.3)
+    assert engine.learned.catch_up_token_seconds == pytest.approx(0.08 * 0.03, rel=0.3)
 
 
 @pytest.mark.parametrize(("catch_up_seconds", "best"), [(0.0, 3), (20.0, 0)])

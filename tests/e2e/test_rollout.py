@@ -67,12 +67,14 @@ def test_a_lost_node_fails_only_its_own_requests_and_its_replica_returns(fleet, 
     def in_flight():
         found = (s for s in samples(fleet.http) if s.name == "vllm:num_requests_running")
         counts = {sample.labels["replica"]: int(sample.value) for sample in found}
-        return sum(counts.values()) == 6 and counts
+        return sum(counts.values()) == len(streams) and counts
 
-    victim, expected = replicas()[0], plain_text("abc", 900)
+    victim, expected, streams = replicas()[0], plain_text("abc", 900), []
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
-        streams = [pool.submit(stream_text, fleet.http, "abc", 900) for _ in range(6)]
-        on_victim = eventually(in_flight)[victim["replica_id"]]
+        # Serve routes a burst by the queues from before it, so all six could meet on one replica.
+        for wave in (1, 1, 4):
+            streams += [pool.submit(stream_text, fleet.http, "abc", 900) for _ in range(wave)]
+            on_victim = eventually(in_flight)[victim["replica_id"]]
         fleet.nodes.kill(next(node for node in fleet.workers if node.node_id == victim["node_id"]))
         finished = [stream.result() for stream in streams if not stream.exception()]
     assert 0 < on_victim < 6

@@ -6,8 +6,9 @@ import numpy as np
 
 from benchmarks.sweeps import Phase, Sweep, noise
 from drafting import Step, Tuner
+from drafting.fleet import STEPS_A_PLAN
 
-STREAMS, STEPS, STEPS_A_PLAN, TOKEN_BUDGET = 256, 3000, 25, 8192
+STREAMS, STEPS, TOKEN_BUDGET = 256, 3000, 8192
 ANSWER_TOKENS, PROMPT_TOKENS = (48, 144), (32, 512)
 
 

@@ -18,8 +18,9 @@ from rich.table import Table
 from benchmarks import full_server, short_runs
 from benchmarks.sweeps import PUBLISHED, Phase, Sweep, load
 from drafting import Plan, Step, Tuner
+from drafting.fleet import STEPS_A_PLAN
 
-STEPS_A_PLAN, CPU_RUNS = 25, 10
+CPU_RUNS = 10
 SCENARIOS = {
     "steady": [Phase(6000, 32)],
     "shifting": [

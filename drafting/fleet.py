@@ -24,7 +24,7 @@ from drafting.tuner import Tuner
 logger = logging.getLogger(__name__)
 
 _REPLAN_SECONDS = 0.2
-_STEPS_A_PLAN = 25
+STEPS_A_PLAN = 25
 _SEPARATE_PROBE_STEPS = 6
 """A separate drafter needs a few steps to catch up, and to work ahead for the new K."""
 _BACKUP_SECONDS = 2.0
@@ -50,7 +50,7 @@ class _Pool:
     def is_due(self, now: float) -> bool:
         """A plan takes milliseconds, which on a CPU are the model's. A young tuner learns much from
         every step, and an old one little."""
-        enough = len(self.pending) >= min(_STEPS_A_PLAN, self.steps // 10)
+        enough = len(self.pending) >= min(STEPS_A_PLAN, self.steps // 10)
         return enough and now - self.planned_at >= _REPLAN_SECONDS
 
     def replan(self, now: float) -> None:

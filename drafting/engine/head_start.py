@@ -19,8 +19,7 @@ class _EngineProcess(ForkServerProcess):
         super().start()
 
     def run(self) -> None:
-        # Only the changes: rewriting the first variable would keep vLLM from naming its process.
-        os.environ.update(self._environ.items() - os.environ.items())
+        os.environ.update(self._environ)
         super().run()
 
 
@@ -36,7 +35,8 @@ def loading_vllm(engine_too: bool) -> Iterator[None]:
     """
     if engine_too:
         # Not the worker, which vLLM imports only once it has swapped in the CPU's kernels.
-        multiprocessing.set_forkserver_preload(["drafting.engine.core"])
+        modules = ["drafting.engine.process_title", "drafting.engine.core"]
+        multiprocessing.set_forkserver_preload(modules)
         forkserver.ensure_running()
     gc.disable()  # it would search a growing heap again and again, for a quarter of the time
     try:

@@ -14,7 +14,7 @@ import psutil
 
 from cluster.local import LOCAL_ENVIRONMENT, local_ray
 from drafting import Step, Tuner
-from drafting.fleet import Replica, Report
+from drafting.fleet.fleet import Replica, Report
 from drafting.recorder import Recorder
 from drafting.totals import Totals
 

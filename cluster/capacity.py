@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from cluster.accelerators import Accelerator
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 
 # Engines divide a node's cores among themselves. Ray's count only has to leave room for its own
 # tasks, even on a small machine.

@@ -11,7 +11,7 @@ from ray._private import services
 from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.exceptions import RayError
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 
 _ON_A_NODE = (
     "run this on one of the cluster's nodes, or there through "

@@ -11,7 +11,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from cluster.capacity import Demand
 from cluster.placement import PACKING
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 
 
 def start_serve(schema: ServeDeploySchema, demands: Sequence[Demand]) -> Any:

@@ -16,7 +16,7 @@ from cluster.kuberay import MANAGED_LABEL
 from cluster.live import node_name
 from cluster.placement import PACKING
 from drafting.engine.limits import SUPPORTED_VLLM
-from drafting.faults import Fault
+from drafting.errors import Fault
 
 _MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _KUBERAY_TAGS = "RAY_USAGE_STATS_EXTRA_TAGS"

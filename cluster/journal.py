@@ -6,8 +6,8 @@ import ray
 from pydantic import BaseModel, ValidationError
 from ray.experimental import internal_kv
 
-from drafting.evidence import Evidence
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
+from drafting.fleet.windows import Evidence
 
 _KEY, _NAMESPACE = b"rollout", b"paceline"
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from drafting.faults import START_FAILED
+from drafting.errors import START_FAILED
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 

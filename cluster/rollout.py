@@ -18,8 +18,8 @@ from cluster.live import deployed_configs, serve_details
 from cluster.names import autotuner_name
 from cluster.progress import Progress, progress_of
 from cluster.verdict import LEAST_ROUNDS, Standard, poor_acceptance, poor_latency, slowdown
-from drafting.evidence import Evidence
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
+from drafting.fleet.windows import Evidence
 
 Document = dict[str, Any]
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from drafting.evidence import Evidence
+from drafting.fleet.windows import Evidence
 
 _SIGMAS = 3.0
 LEAST_ROUNDS = 20

@@ -2,6 +2,6 @@
 
 from drafting.plan import Plan
 from drafting.step import Step
-from drafting.tuner import Tuner
+from drafting.tuner.tuner import Tuner
 
 __all__ = ["Plan", "Step", "Tuner"]

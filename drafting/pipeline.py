@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from drafting.faults import Fault
+from drafting.errors import Fault
 from drafting.methods import METHODS
 from drafting.spec import EngineSpec
 
 if TYPE_CHECKING:  # `paceline plan` reads no model, and the hub's client is slow to load
-    from drafting.checkpoint import Checkpoint
+    from drafting.checks.checkpoint import Checkpoint
 
 _CURE = "use draft_model, ngram or native mtp, or fit the target on one node"
 # The model types that pass their inner hidden states from stage to stage, on ROCm.

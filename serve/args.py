@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from drafting.engine.options import OWNED_OPTIONS, OWNED_SPECULATIVE_OPTIONS
-from drafting.faults import Fault
+from drafting.errors import Fault
 from drafting.methods import METHODS
 from drafting.pipeline import pipeline_conflicts
 from serve.config import Config, DrafterConfig

@@ -7,12 +7,12 @@ from functools import partial
 import ray
 
 from cluster.names import AUTOTUNER
-from drafting.evidence import Evidence
-from drafting.faults import PacelineError
-from drafting.fleet import Fleet
+from drafting.errors import PacelineError
+from drafting.fleet.fleet import Fleet
+from drafting.fleet.messages import Pin, Reply, Report
+from drafting.fleet.status import DrafterStatus, Status
+from drafting.fleet.windows import Evidence
 from drafting.remote.protocol import Endpoint
-from drafting.reports import Pin, Reply, Report
-from drafting.status import DrafterStatus, Status
 from serve.config import Config
 from serve.telemetry.decisions import trace_decision
 from serve.telemetry.provider import start_tracing

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 import httpx
 from pydantic import ValidationError
 
-from drafting.faults import PacelineError
-from drafting.status import Status
+from drafting.errors import PacelineError
+from drafting.fleet.status import Status
 from serve.keys import ADMIN_KEY, API_KEY, Keys
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")

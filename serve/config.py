@@ -19,9 +19,9 @@ from pydantic import (
 
 from cluster.accelerators import Accelerator, accelerator_named, accelerators, find_accelerator
 from cluster.capacity import Demand
-from drafting.faults import suggest
+from drafting.errors import suggest
+from drafting.fleet.messages import Settings
 from drafting.methods import METHODS, canonical_method
-from drafting.reports import Settings
 from drafting.spec import DrafterSpec, EngineSpec, Speculation
 from drafting.step import MAX_K
 

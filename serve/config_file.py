@@ -9,7 +9,7 @@ import yaml
 
 from cluster.capacity import Demand
 from cluster.placement import actor_options
-from drafting.faults import Fault, PacelineError, raise_errors, suggest
+from drafting.errors import Fault, PacelineError, raise_errors, suggest
 from serve.args import fold_key, read_args
 from serve.config import Config
 from serve.overrides import with_overrides, with_user_config

@@ -12,8 +12,8 @@ from cluster.autoscaling import LOAD
 from cluster.local import keep_replica_on_loopback
 from drafting.engine.drafter_process import DrafterProcess
 from drafting.engine.limits import installed_vllm, version_faults
-from drafting.faults import raise_errors
-from drafting.status import DrafterStatus
+from drafting.errors import raise_errors
+from drafting.fleet.status import DrafterStatus
 from serve.autotuner_client import AutotunerClient, AutotunerUnreachableError
 from serve.config import Config
 from serve.cpu_slots import claim_cpu_share

@@ -7,13 +7,13 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from drafting.activity import Activity
-from drafting.faults import PacelineError
-from drafting.fleet import Fleet
+from drafting.errors import PacelineError
+from drafting.fleet.activity import Activity
+from drafting.fleet.fleet import Fleet
+from drafting.fleet.messages import Backup, Outlook, Pin, Replica, Reply, Report, Settings
+from drafting.fleet.status import Status, across_releases
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
-from drafting.reports import Backup, Outlook, Pin, Replica, Reply, Report, Settings
-from drafting.status import Status, across_releases
 from drafting.step import Step
 from drafting.totals import Totals
 from serve.autotuner_client import CALL_SECONDS, AutotunerClient, AutotunerUnreachableError

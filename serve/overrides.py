@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from drafting.faults import Fault
+from drafting.errors import Fault
 from serve.args import read_args
 from serve.config import Config, ReplicaRange
 

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from ray.runtime_env import RuntimeEnv
 from ray.serve.schema import ServeDeploySchema
 
-from drafting.faults import Fault, suggest
+from drafting.errors import Fault, suggest
 from serve.schema_faults import dotted, mappings, unknown_keys, value_faults
 
 

@@ -6,8 +6,8 @@ from fastapi import APIRouter, FastAPI, Request
 from fastapi.responses import Response
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from drafting.faults import PacelineError
-from drafting.status import Status
+from drafting.errors import PacelineError
+from drafting.fleet.status import Status
 from serve.autotuner_client import AutotunerUnreachableError
 from serve.errors import error_response
 from serve.link import Link

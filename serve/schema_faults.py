@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from drafting.faults import Fault, suggest
+from drafting.errors import Fault, suggest
 
 
 def section_of(model: type[BaseModel], key: object) -> type[BaseModel] | None:

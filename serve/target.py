@@ -20,8 +20,8 @@ from drafting.engine.head_start import loading_vllm
 from drafting.engine.limits import installed_vllm, version_faults
 from drafting.engine.options import paceline_options
 from drafting.engine.process import QUIET_ENVIRONMENT
-from drafting.faults import NOTE_PREFIX, START_FAILED, PacelineError, raise_errors
-from drafting.reports import Replica
+from drafting.errors import NOTE_PREFIX, START_FAILED, PacelineError, raise_errors
+from drafting.fleet.messages import Replica
 from serve.autotuner import WARNING_PREFIX
 from serve.config import Config
 from serve.cpu_slots import claim_cpu_share

@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 
 
 def read_text(path: Path, max_mib: int) -> str:

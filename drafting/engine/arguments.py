@@ -15,7 +15,7 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from drafting.engine.options import merge_dotted
-from drafting.faults import Fault, raise_errors, suggest
+from drafting.errors import Fault, raise_errors, suggest
 
 _ENGINE_ARGS = "target.engine_args"
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from drafting.checkpoint import Checkpoint, UnreachableError, read_checkpoint
+from drafting.checks.checkpoint import Checkpoint, UnreachableError, read_checkpoint
 from drafting.engine import cpu, precision
 from drafting.engine.host_memory import memory_bytes
 from drafting.engine.precision import Precision
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from drafting.spec import whole_number
 
 _GIB = 1 << 30

@@ -19,10 +19,10 @@ from drafting.engine.cpu import cpu_environment, usable_cores
 from drafting.engine.cpu_defaults import cpu_options
 from drafting.engine.options import drafter_options
 from drafting.engine.process import QUIET_ENVIRONMENT
-from drafting.faults import NOTE_PREFIX
+from drafting.errors import NOTE_PREFIX
+from drafting.fleet.status import DrafterLoad
 from drafting.remote.protocol import Endpoint
 from drafting.spec import DrafterSpec
-from drafting.status import DrafterLoad
 
 # Branches that may run ahead at once, over all sequences. A CPU pays for each in full.
 _CPU_BRANCHES, _GPU_BRANCHES = 4, 256

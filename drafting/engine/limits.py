@@ -4,7 +4,7 @@ import os
 from importlib import metadata
 from typing import Any
 
-from drafting.faults import Fault
+from drafting.errors import Fault
 
 SUPPORTED_VLLM = "0.32.0"
 _OVERRIDE = "PACELINE_ALLOW_ANY_VLLM"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from drafting.checkpoint import Checkpoint
+from drafting.checks.checkpoint import Checkpoint
 
 _GIB = 1 << 30
 _PROCESS_BYTES = 3 * _GIB // 2

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm import SamplingParams
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 
 logger = logging.getLogger("ray.serve")
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from drafting.engine.host_memory import memory_bytes
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from serve.bench import machine
 from serve.bench.arms import Contender
 from serve.bench.load import Endpoint, Load, Turn, measure, warm_up

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from drafting.totals import Tally, Totals
 from serve.client import speculation
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import httpx
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from serve.bench.counters import read_counters
 from serve.bench.prompts import Messages, Workload, in_turns
 from serve.bench.results import Phase

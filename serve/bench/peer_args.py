@@ -6,7 +6,7 @@ from typing import Any
 
 from drafting.engine.options import OWNED_OPTIONS, plain_options
 from drafting.engine.process import option_faults
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from drafting.spec import EngineSpec
 
 _WORDS = {"true": True, "false": False, "null": None}

@@ -5,7 +5,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 
 # Ray's workers take the ports below these, and Serve's replicas those above.
 _BESIDE_RAY = range(20_000, 30_000)

@@ -7,7 +7,7 @@ from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from serve.text_file import read_text
 
 Messages = list[dict[str, Any]]

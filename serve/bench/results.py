@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from drafting.totals import Tally
 from serve.text_file import read_text
 

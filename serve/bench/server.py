@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from serve.client import answers
 
 _START_SECONDS = 3600

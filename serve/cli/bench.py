@@ -11,7 +11,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from serve.bench import arms, summary
 from serve.bench.comparison import Comparison
 from serve.bench.load import Load

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from drafting.faults import Fault, PacelineError
+from drafting.errors import Fault, PacelineError
 from serve.cli.output import print_faults
 from serve.config_file import ConfigFile, read_config_file
 from serve.keys import ADMIN_KEY, API_KEY

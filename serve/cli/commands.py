@@ -10,7 +10,7 @@ import typer
 from cluster.haproxy import haproxy_environment
 from cluster.local import LOCAL_ENVIRONMENT
 from drafting.engine.process import QUIET_ENVIRONMENT
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from serve.cli.output import complain, say
 
 app = typer.Typer(

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from drafting.engine.options import merge_dotted
-from drafting.faults import PacelineError, raise_errors
+from drafting.errors import PacelineError, raise_errors
 from serve.args import fold_key, read_args
 from serve.config_file import IMPORT_PATH
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import serve
 from cluster.accelerators import accelerators, find_accelerator
-from drafting.faults import PacelineError, suggest
+from drafting.errors import PacelineError, suggest
 from serve.cli.from_vllm import convert
 from serve.cli.output import complain, say
 

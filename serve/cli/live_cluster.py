@@ -5,7 +5,7 @@ from typing import Any
 
 from cluster.inspection import look_at_nodes, managed_by_rayservice, node_faults, packing_faults
 from cluster.live import Survey, deployed_configs, serve_details, survey
-from drafting.faults import Fault
+from drafting.errors import Fault
 from serve.config_file import App, ConfigFile, live_app
 
 

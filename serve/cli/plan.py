@@ -8,7 +8,7 @@ from typing import Any
 
 from cluster.capacity import Demand, Node, Seat, largest_first, lay_out, nodes_needed
 from cluster.turnover import Turnover, batch_of, next_rollout, peak_gpus
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from serve.cli.drawing import draw
 from serve.cli.output import print_faults, say
 from serve.config_file import read_sound_config

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from drafting.faults import NOTE_PREFIX, START_FAILED
+from drafting.errors import NOTE_PREFIX, START_FAILED
 from serve.autotuner import WARNING_PREFIX
 
 _STAGES = (

@@ -11,7 +11,7 @@ import yaml
 from cluster.capacity import Demand, Node, nodes_needed
 from cluster.kuberay import SERVE_PORT, Group, Service, manifests
 from cluster.turnover import Turnover, next_rollout
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from serve.cli.output import complain
 from serve.config_file import ConfigFile, read_sound_config
 from serve.release import as_deployed

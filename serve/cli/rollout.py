@@ -22,8 +22,8 @@ from cluster.rollout import (
 )
 from cluster.turnover import Turnover, plan_turnover
 from cluster.verdict import Standard
-from drafting.evidence import Evidence
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
+from drafting.fleet.windows import Evidence
 from serve.cli.check import check_file
 from serve.cli.live_cluster import LiveCluster, look_over
 from serve.cli.output import complain, print_faults, say

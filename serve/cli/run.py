@@ -21,7 +21,7 @@ from rich.text import Text
 from cluster.controller import start_serve
 from cluster.local import local_ray
 from cluster.placement import require_room
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from serve.cli.check import check_file, check_options
 from serve.cli.output import complain, out, say
 from serve.cli.ray_logs import RayLogs

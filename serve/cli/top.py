@@ -13,9 +13,9 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from drafting.faults import PacelineError
-from drafting.insight import Insight
-from drafting.status import Status
+from drafting.errors import PacelineError
+from drafting.fleet.status import Status
+from drafting.tuner.explanation import Insight
 from serve.cli.output import out
 from serve.client import client_options, speculation
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from drafting.totals import Tally, Totals
 from serve.bench.prompts import Messages, Workload, in_turns
 from serve.cli.output import say

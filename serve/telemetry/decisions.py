@@ -3,7 +3,7 @@
 from opentelemetry.context import Context
 from opentelemetry.trace import Tracer
 
-from drafting.insight import Decision
+from drafting.tuner.explanation import Decision
 
 
 def trace_decision(tracer: Tracer, method: str, hardware: str, decision: Decision) -> None:

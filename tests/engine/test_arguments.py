@@ -3,7 +3,7 @@
 import pytest
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from drafting.checks import ROCM_ATTENTION_BACKENDS
+from drafting.checks.models import ROCM_ATTENTION_BACKENDS
 from drafting.engine.arguments import Arguments
 from drafting.engine.options import drafter_options, paceline_options
 from serve import preflight

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from drafting.totals import Tally
 from serve.bench.load import Endpoint, Load, requests
 from serve.bench.prompts import read_prompts, read_workloads

@@ -10,7 +10,7 @@ import pytest
 
 from drafting.engine import cpu
 from drafting.engine.host_memory import cgroup_memory
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from serve.bench import arms
 from serve.bench.intervals import critical_t, estimate
 from serve.bench.machine import cpu_name

@@ -7,7 +7,7 @@ from cluster.placement import require_room
 from drafting.engine.cpu import cpu_environment
 from drafting.engine.limits import version_faults
 from drafting.engine.options import merge_dotted, paceline_options
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from serve.app import build
 from serve.args import read_args
 from serve.config_file import read_config_file

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from drafting.faults import PacelineError
-from drafting.fleet import Fleet, Pin, Replica, Report, Settings
-from drafting.state_file import StateFile
+from drafting.errors import PacelineError
+from drafting.fleet.fleet import Fleet, Pin, Replica, Report, Settings
+from drafting.fleet.state_file import StateFile
 from drafting.totals import Totals
 from tests.unit.simulation import World
 

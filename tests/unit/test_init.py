@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from benchmarks import sweeps
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from serve.cli.from_vllm import convert
 from serve.cli.init import init, list_recipes
 from serve.config_file import read_config_file

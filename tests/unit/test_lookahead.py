@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from drafting.remote import protocol
 from drafting.remote.lookahead import Lookahead, Sequence, likely_outcomes
-from drafting.remote.patience import Patience
 from drafting.remote.protocol import Commit, Draft, Drafts, ProtocolError, Reader
+from drafting.remote.waiting import Patience
 
 
 def ranked(context):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from cluster.accelerators import find_accelerator
 from cluster.capacity import Demand, Floor, Node, NoRoomError, lay_out, nodes_needed
 from cluster.turnover import plan_turnover
-from drafting.checkpoint import Checkpoint
+from drafting.checks.checkpoint import Checkpoint
 from drafting.engine.options import paceline_options
 from drafting.pipeline import staged_model_faults
 from serve.args import read_args

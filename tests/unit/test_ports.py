@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from serve.bench import ports
 
 

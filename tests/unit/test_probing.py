@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks import replay, sweeps
 from drafting import Plan, Tuner
-from drafting.probing import within_catch_up_budget
 from drafting.recorder import Recorder
+from drafting.tuner.probing import within_catch_up_budget
 from tests.unit.simulation import World
 
 LENGTHS = (0, 3, 7, 11, 15)

@@ -10,7 +10,7 @@ from cluster.autoscaling import LOAD, follow_load
 from cluster.journal import Journal
 from cluster.rollout import release_of
 from cluster.verdict import Standard, poor_acceptance, poor_latency
-from drafting.evidence import Evidence, Ledger
+from drafting.fleet.windows import Evidence, Ledger
 from drafting.step import Step
 from serve.config_file import live_app, read_config_file
 from serve.release import as_deployed, changes

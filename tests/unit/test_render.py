@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 import yaml
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 from serve.cli.render import Choices, render
 from serve.config_file import read_config_file
 from tests.servers import ROOT, paceline, write_config

@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks import full_server, replay, short_runs, sweeps
 from drafting import Step, Tuner
-from drafting.memory import Memory
 from drafting.recorder import Recorder
+from drafting.tuner.saved_state import Memory
 from tests.unit.simulation import World, compute_bound
 
 SPARSE = sweeps.load()[19]  # K=3 loses to 0, and K=7 wins

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from benchmarks import replay, sweeps
 from drafting import Plan, Step, Tuner
-from drafting.memory import Memory
+from drafting.tuner.saved_state import Memory
 from tests.unit.simulation import World, compute_bound
 
 LENGTHS = range(8)

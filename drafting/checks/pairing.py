@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from drafting.checkpoint import Checkpoint
-from drafting.faults import Fault
+from drafting.checks.checkpoint import Checkpoint
+from drafting.errors import Fault
 from drafting.methods import METHODS
 from drafting.spec import Speculation
 

@@ -6,9 +6,9 @@ from statistics import fmean
 
 import numpy as np
 
-from drafting.belief import Array
 from drafting.plan import BATCH_GRID, band_of
 from drafting.step import Step
+from drafting.tuner.kalman import Array
 
 _PROMPT_MEMORY_STEPS = 300
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from drafting.insight import Insight
 from drafting.totals import Tally
+from drafting.tuner.explanation import Insight
 
 
 class ReplicaStatus(BaseModel):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from drafting.belief import Array
-from drafting.cost import Cost
 from drafting.plan import BATCH_GRID, band_of
 from drafting.step import Step
-from drafting.traffic import Traffic
+from drafting.tuner.cost.estimator import Cost
+from drafting.tuner.kalman import Array
+from drafting.tuner.traffic import Traffic
 
 # Until it is measured, a skipped token is taken to cost this share of a prompt token.
 _PRIOR_SHARE = 0.08

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from drafting.belief import Array
-from drafting.cost_model import DECODING, PROMPTS, CostModel, context_band
-from drafting.linearisation import linearised, log_sum
-from drafting.memory import RememberedCost, RememberedPrompts
-from drafting.mixture import Mixture
 from drafting.plan import BATCH_GRID, band_of
 from drafting.step import Step
-from drafting.timings import OUTLIER_SIGMAS, Noise, Timing, pool
-from drafting.traffic import Traffic
+from drafting.tuner.cost.linearisation import linearised, log_sum
+from drafting.tuner.cost.mixture import Mixture
+from drafting.tuner.cost.model import DECODING, PROMPTS, CostModel, context_band
+from drafting.tuner.cost.timings import OUTLIER_SIGMAS, Noise, Timing, pool
+from drafting.tuner.kalman import Array
+from drafting.tuner.saved_state import RememberedCost, RememberedPrompts
+from drafting.tuner.traffic import Traffic
 
 _MEMORY_STEPS = 1_000_000
 _SLOW_STEPS_TO_BELIEVE = 3

@@ -4,9 +4,9 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from drafting.insight import Decision
 from drafting.plan import band_of
-from drafting.traffic import Traffic
+from drafting.tuner.explanation import Decision
+from drafting.tuner.traffic import Traffic
 
 _RECENT_STEPS = 100
 _LEAST_SHIFT = 0.05

@@ -11,7 +11,7 @@ import httpx
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from drafting.faults import PacelineError
+from drafting.errors import PacelineError
 
 _MAX_HEADER_BYTES = 100 << 20  # the limit of the safetensors format
 _BITS = {"F64": 64, "I64": 64, "F32": 32, "I32": 32, "U32": 32, "F16": 16, "BF16": 16, "F4": 4}

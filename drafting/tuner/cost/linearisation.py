@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from drafting.belief import Array
-from drafting.cost_model import DECODING, PROMPTS
-from drafting.mixture import Mixture
+from drafting.tuner.cost.mixture import Mixture
+from drafting.tuner.cost.model import DECODING, PROMPTS
+from drafting.tuner.kalman import Array
 
 
 def log_sum(parts: Array) -> Array:

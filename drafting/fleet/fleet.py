@@ -7,19 +7,19 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from drafting.activity import Activity
-from drafting.evidence import Evidence, Ledger
-from drafting.faults import PacelineError
-from drafting.insight import Decision
-from drafting.memory import Memory
+from drafting.errors import PacelineError
+from drafting.fleet.activity import Activity
+from drafting.fleet.messages import Backup, Outlook, Pin, Replica, Reply, Report, Settings
+from drafting.fleet.state_file import StateFile
+from drafting.fleet.status import DrafterStatus, ReplicaStatus, Status
+from drafting.fleet.windows import Evidence, Ledger
 from drafting.plan import PROBE_STEPS, Plan
 from drafting.remote.protocol import Endpoint
-from drafting.reports import Backup, Outlook, Pin, Replica, Reply, Report, Settings
-from drafting.state_file import StateFile
-from drafting.status import DrafterStatus, ReplicaStatus, Status
 from drafting.step import Step
 from drafting.totals import Totals
-from drafting.tuner import Tuner
+from drafting.tuner.explanation import Decision
+from drafting.tuner.saved_state import Memory
+from drafting.tuner.tuner import Tuner
 
 logger = logging.getLogger(__name__)
 

@@ -4,19 +4,19 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from drafting.acceptance import Acceptance
-from drafting.belief import Array
-from drafting.catch_up import CatchUp
-from drafting.cost import Cost
-from drafting.cost_model import Index
 from drafting.counts import Counts, count_by_k
-from drafting.decisions import Decisions
-from drafting.insight import Insight, Prediction, Watch
-from drafting.memory import Memory, RememberedAcceptance
 from drafting.plan import BATCH_GRID, PROBE_STEPS, Plan, band_of
-from drafting.probing import Schedule, probe_shares, watch_share, within_catch_up_budget
 from drafting.step import MAX_K, Step
-from drafting.traffic import Traffic
+from drafting.tuner.acceptance import Acceptance
+from drafting.tuner.cost.catch_up import CatchUp
+from drafting.tuner.cost.estimator import Cost
+from drafting.tuner.cost.model import Index
+from drafting.tuner.decisions import Decisions
+from drafting.tuner.explanation import Insight, Prediction, Watch
+from drafting.tuner.kalman import Array
+from drafting.tuner.probing import Schedule, probe_shares, watch_share, within_catch_up_budget
+from drafting.tuner.saved_state import Memory, RememberedAcceptance
+from drafting.tuner.traffic import Traffic
 
 _BANDS = np.arange(len(BATCH_GRID))
 # A challenger must be this much faster, plus as much again while the lead is in doubt.

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from drafting.belief import Array, Belief, rough
 from drafting.counts import Counts
+from drafting.tuner.kalman import Array, Belief, rough
 
 _PRIOR_CHANCE = 0.7
 _MEMORY_STEPS = 60_000

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from statistics import fmean, median_low
 from typing import NamedTuple
 
-from drafting.cost_model import context_band
 from drafting.plan import band_of
 from drafting.step import Step
+from drafting.tuner.cost.model import context_band
 
 OUTLIER_SIGMAS = 3.5
 _MIN_NOISE = 0.04

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from drafting.belief import Array
-from drafting.cost_model import Index
 from drafting.plan import BATCH_GRID, PROBE_STEPS, Band, Plan, Probe, band_of
 from drafting.step import Step
+from drafting.tuner.cost.model import Index
+from drafting.tuner.kalman import Array
 
 # A change of workload is expected about this many steps apart.
 _STEPS_BETWEEN_CHANGES = 2000

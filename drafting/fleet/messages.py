@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from drafting.memory import Memory
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
 from drafting.step import Step
 from drafting.totals import Totals
+from drafting.tuner.saved_state import Memory
 
 
 @dataclass(frozen=True)

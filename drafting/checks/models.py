@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from drafting.checkpoint import Checkpoint, UnreachableError, read_checkpoint
+from drafting.checks.checkpoint import Checkpoint, UnreachableError, read_checkpoint
+from drafting.checks.pairing import native_mtp_faults, pairing_faults
 from drafting.engine.options import merge_dotted
-from drafting.faults import Fault, PacelineError, suggest
-from drafting.pairing import native_mtp_faults, pairing_faults
+from drafting.errors import Fault, PacelineError, suggest
 from drafting.pipeline import staged_model_faults
 from drafting.spec import DrafterSpec, EngineSpec
 

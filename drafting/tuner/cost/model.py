@@ -13,8 +13,8 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from drafting.belief import Array, rough, smooth
 from drafting.plan import BATCH_GRID
+from drafting.tuner.kalman import Array, rough, smooth
 
 Index = NDArray[np.intp]
 DECODING, PROMPTS, LATE_PROMPTS = range(3)

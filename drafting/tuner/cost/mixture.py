@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from drafting.belief import Array
+from drafting.tuner.kalman import Array
 
 _NEGLIGIBLE = 1e-4
 # However badly a guess has done, some fresh evidence can bring it back.

@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from pydantic import ValidationError, model_validator
 
-from drafting.memory import Memory, Record
+from drafting.tuner.saved_state import Memory, Record
 
 _MAX_BYTES = 16 << 20
 

@@ -14,8 +14,8 @@ import psutil
 
 from cluster.local import LOCAL_ENVIRONMENT, local_ray
 from drafting import Step, Tuner
+from drafting.engine.scheduling.recorder import Recorder
 from drafting.fleet.fleet import Replica, Report
-from drafting.recorder import Recorder
 from drafting.totals import Totals
 
 LENGTHS = (0, 1, 2, 3, 4, 5, 6, 7)
@@ -28,7 +28,7 @@ def microseconds_a_step() -> float:
     from vllm.v1.outputs import ModelRunnerOutput
     from vllm.v1.request import Request
 
-    from drafting.engine.scheduler import PacedScheduler
+    from drafting.engine.scheduling.scheduler import PacedScheduler
 
     names = [f"chatcmpl-{n:032x}" for n in range(BATCH)]
     scheduled = SchedulerOutput.make_empty()

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from drafting import Plan, Step
+from drafting.engine.scheduling.recorder import Recorder
 from drafting.fleet.fleet import Fleet
 from drafting.fleet.messages import Replica, Report, Settings
-from drafting.recorder import Recorder
 from drafting.totals import Totals
 
 LENGTHS = tuple(range(8))

@@ -15,7 +15,7 @@ from cluster.capacity import Demand, Node
 from cluster.kuberay import MANAGED_LABEL
 from cluster.live import node_name
 from cluster.placement import PACKING
-from drafting.engine.limits import SUPPORTED_VLLM
+from drafting.engine.versions import SUPPORTED_VLLM
 from drafting.errors import Fault
 
 _MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")

@@ -12,7 +12,7 @@ from cluster.autoscaling import scale_options
 from cluster.names import AUTOTUNER, any_replica_runs
 from cluster.placement import placement_options
 from cluster.targets_first import TargetsFirst
-from drafting.engine.limits import installed_vllm
+from drafting.engine.versions import installed_vllm
 from drafting.errors import PacelineError, raise_errors
 from serve.args import read_args
 from serve.autotuner import Autotuner

@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from drafting.engine.options import OWNED_OPTIONS, OWNED_SPECULATIVE_OPTIONS
+from drafting.engine.support.pipeline import pipeline_conflicts
 from drafting.errors import Fault
 from drafting.methods import METHODS
-from drafting.pipeline import pipeline_conflicts
 from serve.config import Config, DrafterConfig
 from serve.schema_faults import dotted, section_of, unknown_keys, value_faults
 

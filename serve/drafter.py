@@ -10,8 +10,8 @@ from ray import serve
 
 from cluster.autoscaling import LOAD
 from cluster.local import keep_replica_on_loopback
-from drafting.engine.drafter_process import DrafterProcess
-from drafting.engine.limits import installed_vllm, version_faults
+from drafting.engine.drafter.process import DrafterProcess
+from drafting.engine.versions import installed_vllm, version_faults
 from drafting.errors import raise_errors
 from drafting.fleet.status import DrafterStatus
 from serve.autotuner_client import AutotunerClient, AutotunerUnreachableError

@@ -13,13 +13,13 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from cluster.local import keep_replica_on_loopback
-from drafting.engine.cpu import cpu_environment, usable_cores
-from drafting.engine.cpu_defaults import cpu_options
+from drafting.engine.cpu.defaults import cpu_options
+from drafting.engine.cpu.environment import cpu_environment, usable_cores
+from drafting.engine.cpu.preload import loading_vllm
 from drafting.engine.generations import follow_generations
-from drafting.engine.head_start import loading_vllm
-from drafting.engine.limits import installed_vllm, version_faults
 from drafting.engine.options import paceline_options
 from drafting.engine.process import QUIET_ENVIRONMENT
+from drafting.engine.versions import installed_vllm, version_faults
 from drafting.errors import NOTE_PREFIX, START_FAILED, PacelineError, raise_errors
 from drafting.fleet.messages import Replica
 from serve.autotuner import WARNING_PREFIX

@@ -7,8 +7,8 @@ from typing import Any
 from drafting.checks.checkpoint import Checkpoint, UnreachableError, read_checkpoint
 from drafting.checks.pairing import native_mtp_faults, pairing_faults
 from drafting.engine.options import merge_dotted
+from drafting.engine.support.pipeline import staged_model_faults
 from drafting.errors import Fault, PacelineError, suggest
-from drafting.pipeline import staged_model_faults
 from drafting.spec import DrafterSpec, EngineSpec
 
 ROCM_ATTENTION_BACKENDS = (

@@ -9,7 +9,7 @@ from vllm.entrypoints.launchers.api_server.entry import run_server
 from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
 
 from drafting.engine.arguments import Arguments
-from drafting.engine.draft_engine import run_drafter
+from drafting.engine.drafter.engine import run_drafter
 
 if __name__ == "__main__":
     job, options = sys.argv[1], json.loads(sys.argv[2])

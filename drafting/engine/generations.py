@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from drafting.engine.options import TALLY_HEADER
-from drafting.request_tally import RequestTally
+from drafting.engine.scheduling.request_tally import RequestTally
 
 
 @dataclass

@@ -16,7 +16,7 @@ OUTSIDE_DRAFTS = "paceline_outside_drafts"
 TALLY_HEADER = "paceline"
 """Among a request's trace headers, it asks the scheduler for a `RequestTally`, and carries it."""
 
-_CPU_WORKER = "drafting.engine.cpu_worker.CpuWorker"
+_CPU_WORKER = "drafting.engine.workers.cpu.CpuWorker"
 
 _HTTP = "Ray Serve does the listening; set it under the top-level http_options"
 OWNED_OPTIONS = {
@@ -64,7 +64,7 @@ def plain_options(spec: EngineSpec, k: int) -> dict[str, Any]:
 def paceline_options(spec: EngineSpec) -> dict[str, Any]:
     drafter = spec.speculation
     options = plain_options(spec, drafter.max_k if drafter else 0)
-    options["scheduler_cls"] = "drafting.engine.core.create_scheduler"
+    options["scheduler_cls"] = "drafting.engine.scheduling.factory.create_scheduler"
     if spec.on_cpu:
         options.setdefault("worker_cls", _CPU_WORKER)
     if spec.spans_nodes:
@@ -82,7 +82,7 @@ def paceline_options(spec: EngineSpec) -> dict[str, Any]:
         table = k_table(lengths, spec.max_num_seqs)
         options["speculative_config"]["num_speculative_tokens_per_batch_size"] = table
         if not spec.on_cpu:
-            options.setdefault("worker_cls", "drafting.engine.gpu_worker.GpuWorker")
+            options.setdefault("worker_cls", "drafting.engine.workers.gpu.GpuWorker")
             _capture_every_k(options, spec, lengths)
         elif drafter.int8 and drafter.method == "draft_model" and not drafter.separate:
             # Here it also becomes part of vLLM's key for compiled models.

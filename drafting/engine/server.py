@@ -22,8 +22,8 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from drafting.engine.arguments import Arguments
-from drafting.engine.limits import why_k_is_held
 from drafting.engine.self_test import exercise, self_test
+from drafting.engine.versions import why_k_is_held
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
 from drafting.step import Step
@@ -44,7 +44,7 @@ class Engine:
         cli_env_setup()
         args = Arguments().parse(options)
         if staged:  # given by name, vLLM would not believe that it can run a pipeline
-            from drafting.engine.stages import StagedExecutor
+            from drafting.engine.workers.stages import StagedExecutor
 
             args.distributed_executor_backend = StagedExecutor
         if args.tool_parser_plugin:

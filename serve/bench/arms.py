@@ -12,8 +12,8 @@ from typing import Any
 
 import yaml
 
-from drafting.engine.cpu import cpu_environment, has_bf16, usable_cores
-from drafting.engine.cpu_defaults import cpu_options
+from drafting.engine.cpu.defaults import cpu_options
+from drafting.engine.cpu.environment import cpu_environment, has_bf16, usable_cores
 from drafting.engine.options import (
     INT8_DRAFTS,
     drafter_options,

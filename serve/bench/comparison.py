@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from drafting.engine.host_memory import memory_bytes
+from drafting.engine.cpu.memory import memory_bytes
 from drafting.errors import PacelineError
 from serve.bench import machine
 from serve.bench.arms import Contender

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from contextlib import suppress
 from importlib import metadata
 
-from drafting.engine.cpu import cpuinfo, instructions, usable_cores
-from drafting.engine.host_memory import memory_bytes
-from drafting.engine.limits import installed_vllm
+from drafting.engine.cpu.environment import cpuinfo, instructions, usable_cores
+from drafting.engine.cpu.memory import memory_bytes
+from drafting.engine.versions import installed_vllm
 
 # What decides the speed of matrix products, by its flag in /proc/cpuinfo.
 _INSTRUCTION_SETS = {

@@ -2,7 +2,7 @@
 
 from vllm.v1.sample import rejection_sampler
 
-from drafting.engine.cpu_worker import CpuWorker
+from drafting.engine.workers.cpu import CpuWorker
 
 
 class Liar(CpuWorker):

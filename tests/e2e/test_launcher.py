@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from drafting.engine.cpu import usable_cores
+from drafting.engine.cpu.environment import usable_cores
 from serve.bench.ports import free_port
 from tests.servers import eventually, on_the_v2_runner, paceline, serving, write_config
 from tests.tiny import args_for

@@ -105,7 +105,7 @@ def test_a_replica_of_sixteen_gpus_keeps_each_stage_on_one_node(
 ):
     from vllm.platforms import current_platform
 
-    from drafting.engine.stages import worker_bundles
+    from drafting.engine.workers.stages import worker_bundles
 
     monkeypatch.setattr(current_platform, "ray_device_key", "GPU")  # as on ROCm
     args = target(tensor_parallel_size=8, pipeline_parallel_size=2)

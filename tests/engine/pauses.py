@@ -111,7 +111,7 @@ def under_preemption(session):
 
 def main(args):
     session = Session(args)
-    from drafting.engine.pause import Backlog
+    from drafting.engine.workers.pause import Backlog
 
     def play():
         cases = (in_mid_stream, from_the_prefix_cache, under_preemption)

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from drafting import Plan, Step
-from drafting.engine.cpu import cpu_environment, usable_cores
-from drafting.engine.drafter_process import DrafterProcess
+from drafting.engine.cpu.environment import cpu_environment, usable_cores
+from drafting.engine.drafter.process import DrafterProcess
 from drafting.engine.options import paceline_options
 from drafting.totals import Totals
 from serve.config import Config

@@ -4,8 +4,8 @@ import pytest
 import torch
 from vllm.model_executor.layers import utils
 
-from drafting.engine import half_weights
-from drafting.engine.cpu_graphs import Graphed
+from drafting.engine.kernels import half_weights
+from drafting.engine.kernels.cpu_graphs import Graphed
 
 
 def layer_of(weight, remove_weight=True):

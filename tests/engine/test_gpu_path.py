@@ -17,10 +17,10 @@ from vllm.v1.worker.gpu import cudagraph_utils
 
 from drafting import Plan, Step
 from drafting.engine.arguments import Arguments
-from drafting.engine.core import create_scheduler
-from drafting.engine.gpu_worker import GpuWorker, init_candidates
-from drafting.engine.limits import why_k_is_held
 from drafting.engine.options import paceline_options
+from drafting.engine.scheduling.factory import create_scheduler
+from drafting.engine.versions import why_k_is_held
+from drafting.engine.workers.gpu import GpuWorker, init_candidates
 from serve.config import Config
 from tests.tiny import args_for
 

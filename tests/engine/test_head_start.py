@@ -8,7 +8,7 @@ from tests.servers import ROOT
 
 LAUNCH = """
 import os
-from drafting.engine.head_start import loading_vllm
+from drafting.engine.cpu.preload import loading_vllm
 
 with loading_vllm(engine_too=True):
     from vllm.v1.engine import utils

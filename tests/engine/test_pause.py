@@ -63,7 +63,7 @@ def test_the_traps_were_set(played):
 
 @given(st.lists(st.tuples(st.integers(0, 50), st.integers(1, 90))), st.integers(0, 7))
 def test_chunks_hold_every_token_once_and_fit_the_drafters_buffers(gaps, extra):
-    from drafting.engine.pause import Span, chunks
+    from drafting.engine.workers.pause import Span, chunks
 
     spans = [Span(row, start, start + length) for row, (start, length) in enumerate(gaps)]
     cut = list(chunks(spans, 32, extra))

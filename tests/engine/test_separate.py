@@ -20,7 +20,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from drafting import Plan, Step
-from drafting.engine.drafter_process import DrafterProcess
+from drafting.engine.drafter.process import DrafterProcess
 from drafting.remote import protocol
 from drafting.remote.protocol import Ask, Commit, Draft, Drafts, Hello, Reader
 from serve.config import Config

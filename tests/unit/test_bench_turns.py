@@ -8,8 +8,8 @@ import numpy as np
 import psutil
 import pytest
 
-from drafting.engine import cpu
-from drafting.engine.host_memory import cgroup_memory
+from drafting.engine.cpu import environment as cpu
+from drafting.engine.cpu.memory import cgroup_memory
 from drafting.errors import PacelineError
 from serve.bench import arms
 from serve.bench.intervals import critical_t, estimate

@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from ray.serve.exceptions import RayServeException
 
 from cluster.placement import require_room
-from drafting.engine.cpu import cpu_environment
-from drafting.engine.limits import version_faults
+from drafting.engine.cpu.environment import cpu_environment
 from drafting.engine.options import merge_dotted, paceline_options
+from drafting.engine.versions import version_faults
 from drafting.errors import PacelineError
 from serve.app import build
 from serve.args import read_args

@@ -5,8 +5,9 @@ import struct
 
 import pytest
 
-from drafting.engine import cpu, cpu_defaults
-from drafting.engine.cpu_defaults import cpu_options
+from drafting.engine.cpu import defaults as cpu_defaults
+from drafting.engine.cpu import environment as cpu
+from drafting.engine.cpu.defaults import cpu_options
 
 GIB = 1 << 30
 SKYLAKE = {"avx2", "avx512f"}

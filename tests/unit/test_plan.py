@@ -12,7 +12,7 @@ from cluster.capacity import Demand, Floor, Node, NoRoomError, lay_out, nodes_ne
 from cluster.turnover import plan_turnover
 from drafting.checks.checkpoint import Checkpoint
 from drafting.engine.options import paceline_options
-from drafting.pipeline import staged_model_faults
+from drafting.engine.support.pipeline import staged_model_faults
 from serve.args import read_args
 from tests.servers import paceline, write_config
 

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import replay, sweeps
 from drafting import Plan, Tuner
-from drafting.recorder import Recorder
+from drafting.engine.scheduling.recorder import Recorder
 from drafting.tuner.probing import within_catch_up_budget
 from tests.unit.simulation import World
 

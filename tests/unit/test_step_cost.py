@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import full_server, replay, short_runs, sweeps
 from drafting import Step, Tuner
-from drafting.recorder import Recorder
+from drafting.engine.scheduling.recorder import Recorder
 from drafting.tuner.saved_state import Memory
 from tests.unit.simulation import World, compute_bound
 

@@ -8,16 +8,16 @@ import torch
 from vllm.logger import init_logger
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from drafting.engine.cpu import has_bf16
-from drafting.engine.cpu_graphs import Graphed
-from drafting.engine.cpu_sampling import mend_rejection_sampler
-from drafting.engine.fused import fuse
-from drafting.engine.half_weights import half_weights
-from drafting.engine.int8 import quantize
-from drafting.engine.limits import why_k_is_held
+from drafting.engine.cpu.environment import has_bf16
+from drafting.engine.kernels.cpu_graphs import Graphed
+from drafting.engine.kernels.fused import fuse
+from drafting.engine.kernels.half_weights import half_weights
+from drafting.engine.kernels.int8 import quantize
 from drafting.engine.options import INT8_DRAFTS, IS_DRAFTER
-from drafting.engine.outside_drafts import OutsideDraftWorker
-from drafting.engine.pause import pause_at_zero
+from drafting.engine.patches.cpu_sampling import mend_rejection_sampler
+from drafting.engine.versions import why_k_is_held
+from drafting.engine.workers.base import OutsideDraftWorker
+from drafting.engine.workers.pause import pause_at_zero
 
 logger = init_logger("vllm.paceline")
 

@@ -5,7 +5,7 @@ from typing import Any
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
-from drafting.engine.outside_drafts import OutsideDraftWorker
+from drafting.engine.workers.base import OutsideDraftWorker
 
 _vllm_init_candidates = CudaGraphManager._init_candidates
 

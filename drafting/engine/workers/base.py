@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu_worker import Worker
 
-from drafting.engine.min_tokens import mend_min_tokens
 from drafting.engine.options import OUTSIDE_DRAFTS
+from drafting.engine.patches.min_tokens import mend_min_tokens
 
 
 class OutsideDraftWorker(Worker):

@@ -5,8 +5,8 @@ from typing import Any
 from vllm.v1.engine.core import EngineCore
 
 from drafting.engine.options import OUTSIDE_DRAFTS
-from drafting.engine.scheduler import AsyncPacedScheduler, PacedScheduler
-from drafting.engine.separate_scheduler import SeparateScheduler
+from drafting.engine.scheduling.remote_drafts import SeparateScheduler
+from drafting.engine.scheduling.scheduler import AsyncPacedScheduler, PacedScheduler
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
 

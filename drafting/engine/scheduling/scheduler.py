@@ -13,12 +13,12 @@ from vllm.logger import init_logger
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from drafting.engine.limits import why_k_is_held
 from drafting.engine.options import TALLY_HEADER
+from drafting.engine.scheduling.recorder import Recorder
+from drafting.engine.scheduling.request_tally import RequestTally
+from drafting.engine.versions import why_k_is_held
 from drafting.plan import Plan
-from drafting.recorder import Recorder
 from drafting.remote.protocol import Endpoint
-from drafting.request_tally import RequestTally
 from drafting.step import Step
 
 logger = init_logger("vllm.paceline")

@@ -19,7 +19,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 
 from drafting.engine.arguments import Arguments
-from drafting.engine.head_start import inspect_models_here
+from drafting.engine.cpu.preload import inspect_models_here
 from drafting.remote.lookahead import Guesses, Lookahead
 from drafting.remote.service import Service
 

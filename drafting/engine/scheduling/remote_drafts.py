@@ -7,7 +7,7 @@ from typing import Any
 from vllm.logger import init_logger
 from vllm.v1.outputs import DraftTokenIds
 
-from drafting.engine.scheduler import PacedScheduler
+from drafting.engine.scheduling.scheduler import PacedScheduler
 from drafting.plan import Plan
 from drafting.remote.client import RemoteDrafts
 from drafting.remote.protocol import Endpoint

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from drafting.checks.checkpoint import Checkpoint, UnreachableError, read_checkpoint
-from drafting.engine import cpu, precision
-from drafting.engine.host_memory import memory_bytes
-from drafting.engine.precision import Precision
+from drafting.engine.cpu import environment as cpu
+from drafting.engine.cpu import precision
+from drafting.engine.cpu.memory import memory_bytes
+from drafting.engine.cpu.precision import Precision
 from drafting.errors import PacelineError
 from drafting.spec import whole_number
 

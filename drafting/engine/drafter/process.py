@@ -15,8 +15,8 @@ import time
 from collections.abc import Mapping
 from typing import IO
 
-from drafting.engine.cpu import cpu_environment, usable_cores
-from drafting.engine.cpu_defaults import cpu_options
+from drafting.engine.cpu.defaults import cpu_options
+from drafting.engine.cpu.environment import cpu_environment, usable_cores
 from drafting.engine.options import drafter_options
 from drafting.engine.process import QUIET_ENVIRONMENT
 from drafting.errors import NOTE_PREFIX

@@ -35,7 +35,7 @@ def loading_vllm(engine_too: bool) -> Iterator[None]:
     """
     if engine_too:
         # Not the worker, which vLLM imports only once it has swapped in the CPU's kernels.
-        modules = ["drafting.engine.process_title", "drafting.engine.core"]
+        modules = ["drafting.engine.cpu.process_title", "drafting.engine.scheduling.factory"]
         multiprocessing.set_forkserver_preload(modules)
         forkserver.ensure_running()
     gc.disable()  # it would search a growing heap again and again, for a quarter of the time

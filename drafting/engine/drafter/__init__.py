@@ -1,0 +1,1 @@
+"""A separate drafter's process, from inside and from outside."""

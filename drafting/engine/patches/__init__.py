@@ -1,0 +1,1 @@
+"""Fixes for vLLM's faults, a file each, and the one way to apply them."""

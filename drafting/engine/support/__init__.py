@@ -1,0 +1,1 @@
+"""What vLLM supports and calls things, for callers that must not load it."""

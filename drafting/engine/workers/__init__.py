@@ -1,0 +1,1 @@
+"""vLLM's workers and executor, as Paceline extends them."""

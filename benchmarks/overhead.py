@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import psutil
 
-from cluster.local import LOCAL_ENVIRONMENT, local_ray
+from cluster.live.local import LOCAL_ENVIRONMENT, local_ray
 from drafting import Step, Tuner
 from drafting.engine.scheduling.recorder import Recorder
 from drafting.fleet.fleet import Replica, Report

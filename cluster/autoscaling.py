@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from cluster.capacity import Demand
+from cluster.placement.capacity import Demand
 
 LOAD = "paceline_load"
 _WANTED_LOAD = 0.7

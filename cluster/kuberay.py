@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import Any
 
 from cluster.accelerators import Accelerator
-from cluster.placement import PACKING
+from cluster.placement.options import PACKING
 
 MANAGED_LABEL = "paceline-rayservice"
 SERVE_PORT = 8000

@@ -9,9 +9,9 @@ from ray.serve.config import BackpressureConfig, DeploymentActorConfig
 from ray.serve.exceptions import RayServeException
 
 from cluster.autoscaling import scale_options
-from cluster.names import AUTOTUNER, any_replica_runs
-from cluster.placement import placement_options
-from cluster.targets_first import TargetsFirst
+from cluster.placement.options import placement_options
+from cluster.placement.targets_first import TargetsFirst
+from cluster.ray_internals import AUTOTUNER, any_replica_runs
 from drafting.engine.versions import installed_vllm
 from drafting.errors import PacelineError, raise_errors
 from serve.args import read_args

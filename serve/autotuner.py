@@ -6,7 +6,7 @@ from functools import partial
 
 import ray
 
-from cluster.names import AUTOTUNER
+from cluster.ray_internals import AUTOTUNER
 from drafting.errors import PacelineError
 from drafting.fleet.fleet import Fleet
 from drafting.fleet.messages import Pin, Reply, Report

@@ -8,7 +8,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve._private.constants import SERVE_NAMESPACE
 
-from cluster.names import autotuner_name, serve_actors
+from cluster.ray_internals import autotuner_name, serve_actors
 
 CALL_SECONDS = 1.5
 

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from cluster.accelerators import Accelerator, accelerator_named, accelerators, find_accelerator
-from cluster.capacity import Demand
+from cluster.placement.capacity import Demand
 from drafting.errors import suggest
 from drafting.fleet.messages import Settings
 from drafting.methods import METHODS, canonical_method

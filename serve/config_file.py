@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from cluster.capacity import Demand
-from cluster.placement import actor_options
+from cluster.placement.capacity import Demand
+from cluster.placement.options import actor_options
 from drafting.errors import Fault, PacelineError, raise_errors, suggest
 from serve.args import fold_key, read_args
 from serve.config import Config

@@ -9,7 +9,7 @@ import ray
 from ray import serve
 
 from cluster.autoscaling import LOAD
-from cluster.local import keep_replica_on_loopback
+from cluster.live.local import keep_replica_on_loopback
 from drafting.engine.drafter.process import DrafterProcess
 from drafting.engine.versions import installed_vllm, version_faults
 from drafting.errors import raise_errors

@@ -12,7 +12,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.context import _get_global_client
 
-from cluster.local import keep_replica_on_loopback
+from cluster.live.local import keep_replica_on_loopback
 from drafting.engine.cpu.defaults import cpu_options
 from drafting.engine.cpu.environment import cpu_environment, usable_cores
 from drafting.engine.cpu.preload import loading_vllm

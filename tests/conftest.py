@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from cluster.local import LOCAL_ENVIRONMENT
+from cluster.live.local import LOCAL_ENVIRONMENT
 from drafting.engine.process import QUIET_ENVIRONMENT
 
 # Ray's dashboard asks the clouds' metadata addresses where it is, unless this file is in the home

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from cluster.haproxy import haproxy_environment
-from cluster.local import LOCAL_ENVIRONMENT
+from cluster.live.local import LOCAL_ENVIRONMENT
 from drafting.engine.process import QUIET_ENVIRONMENT
 from drafting.errors import PacelineError
 from serve.cli.output import complain, say

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cluster.capacity import Node, Seat
+from cluster.placement.capacity import Node, Seat
 
 _MAX_ROWS = 40
 

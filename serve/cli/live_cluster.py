@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cluster.inspection import look_at_nodes, managed_by_rayservice, node_faults, packing_faults
-from cluster.live import Survey, deployed_configs, serve_details, survey
+from cluster.live.inspection import (
+    look_at_nodes,
+    managed_by_rayservice,
+    node_faults,
+    packing_faults,
+)
+from cluster.live.inventory import Survey, deployed_configs, serve_details, survey
 from drafting.errors import Fault
 from serve.config_file import App, ConfigFile, live_app
 

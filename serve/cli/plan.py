@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from cluster.capacity import Demand, Node, Seat, largest_first, lay_out, nodes_needed
-from cluster.turnover import Turnover, batch_of, next_rollout, peak_gpus
+from cluster.placement.capacity import Demand, Node, Seat, largest_first, lay_out, nodes_needed
+from cluster.rollout.surge import Turnover, batch_of, next_rollout, peak_gpus
 from drafting.errors import PacelineError
 from serve.cli.drawing import draw
 from serve.cli.output import print_faults, say
@@ -20,7 +20,7 @@ def plan(path: Path, count: int | None, gpus: int, address: str | None, as_json:
     file = read_sound_config(path, load_ray=bool(address))
     demands = file.demands()
     if address:
-        from cluster.connection import connected
+        from cluster.live.connection import connected
         from serve.cli.live_cluster import look_over
 
         with connected(address):

@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from cluster.capacity import Demand, Node, nodes_needed
 from cluster.kuberay import SERVE_PORT, Group, Service, manifests
-from cluster.turnover import Turnover, next_rollout
+from cluster.placement.capacity import Demand, Node, nodes_needed
+from cluster.rollout.surge import Turnover, next_rollout
 from drafting.errors import PacelineError
 from serve.cli.output import complain
 from serve.config_file import ConfigFile, read_sound_config

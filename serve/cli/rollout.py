@@ -7,12 +7,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from cluster.capacity import Demand, NoRoomError, lay_out
-from cluster.connection import connected
-from cluster.controller import start_serve
-from cluster.journal import Entry, Journal, close_journal, read_journal, this_job, write_journal
-from cluster.live import deployed_configs
-from cluster.rollout import (
+from cluster.live.connection import connected
+from cluster.live.controller import start_serve
+from cluster.live.inventory import deployed_configs
+from cluster.placement.capacity import Demand, NoRoomError, lay_out
+from cluster.rollout.apply import (
     Change,
     measure_baseline,
     release_of,
@@ -20,8 +19,16 @@ from cluster.rollout import (
     roll_forward,
     whole_config,
 )
-from cluster.turnover import Turnover, plan_turnover
-from cluster.verdict import Standard
+from cluster.rollout.journal import (
+    Entry,
+    Journal,
+    close_journal,
+    read_journal,
+    this_job,
+    write_journal,
+)
+from cluster.rollout.surge import Turnover, plan_turnover
+from cluster.rollout.verdict import Standard
 from drafting.errors import PacelineError
 from drafting.fleet.windows import Evidence
 from serve.cli.check import check_file

@@ -18,9 +18,9 @@ from ray.serve._private.common import ReplicaState
 from ray.serve.schema import ApplicationStatus, ServeDeploySchema
 from rich.text import Text
 
-from cluster.controller import start_serve
-from cluster.local import local_ray
-from cluster.placement import require_room
+from cluster.live.controller import start_serve
+from cluster.live.local import local_ray
+from cluster.placement.options import require_room
 from drafting.errors import PacelineError
 from serve.cli.check import check_file, check_options
 from serve.cli.output import complain, out, say

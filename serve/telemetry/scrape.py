@@ -13,7 +13,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve._private.constants import SERVE_NAMESPACE
 
-from cluster.names import replica_prefix, serve_actors
+from cluster.ray_internals import replica_prefix, serve_actors
 
 _SECONDS = 3.0
 _labels: dict[str, str] = {}

@@ -10,8 +10,8 @@ from ray import serve
 from ray.serve.schema import ServeDeploySchema
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cluster.controller import start_serve
 from cluster.kuberay import MANAGED_LABEL
+from cluster.live.controller import start_serve
 from serve.args import read_args
 from serve.bench.ports import free_port
 from tests.clusters import ray_cluster, replicas

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ray.serve.exceptions import RayServeException
 
-from cluster.placement import require_room
+from cluster.placement.options import require_room
 from drafting.engine.cpu.environment import cpu_environment
 from drafting.engine.options import merge_dotted, paceline_options
 from drafting.engine.versions import version_faults

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster.accelerators import find_accelerator
-from cluster.capacity import Demand, Floor, Node, NoRoomError, lay_out, nodes_needed
-from cluster.turnover import plan_turnover
+from cluster.placement.capacity import Demand, Floor, Node, NoRoomError, lay_out, nodes_needed
+from cluster.rollout.surge import plan_turnover
 from drafting.checks.checkpoint import Checkpoint
 from drafting.engine.options import paceline_options
 from drafting.engine.support.pipeline import staged_model_faults

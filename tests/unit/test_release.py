@@ -7,9 +7,9 @@ import pytest
 from ray.serve.schema import ServeApplicationSchema
 
 from cluster.autoscaling import LOAD, follow_load
-from cluster.journal import Journal
-from cluster.rollout import release_of
-from cluster.verdict import Standard, poor_acceptance, poor_latency
+from cluster.rollout.apply import release_of
+from cluster.rollout.journal import Journal
+from cluster.rollout.verdict import Standard, poor_acceptance, poor_latency
 from drafting.fleet.windows import Evidence, Ledger
 from drafting.step import Step
 from serve.config_file import live_app, read_config_file

@@ -8,7 +8,7 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.serve.context import _get_global_client
 
-from cluster.capacity import Demand, Floor, Node, Seat
+from cluster.placement.capacity import Demand, Floor, Node, Seat
 
 
 def serve_details() -> dict[str, Any]:

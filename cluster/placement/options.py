@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from cluster.capacity import CPU_RESERVATION, Demand, Node, lay_out
+from cluster.placement.capacity import CPU_RESERVATION, Demand, Node, lay_out
 
 PACKING = "RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY"
 """Read by Serve's controller. Without it, small replicas are spread and break up free nodes."""

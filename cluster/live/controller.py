@@ -9,8 +9,8 @@ from ray.serve.config import gRPCOptions
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
-from cluster.capacity import Demand
-from cluster.placement import PACKING
+from cluster.placement.capacity import Demand
+from cluster.placement.options import PACKING
 from drafting.errors import PacelineError
 
 

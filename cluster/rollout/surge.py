@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cluster.capacity import Demand, Floor, Node, NoRoomError, Seat, largest_first
+from cluster.placement.capacity import Demand, Floor, Node, NoRoomError, Seat, largest_first
 
 _BATCH_SHARE = 0.2
 

@@ -14,10 +14,10 @@ from ray.serve._private.deploy_utils import get_app_code_version
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
-from cluster.live import deployed_configs, serve_details
-from cluster.names import autotuner_name
-from cluster.progress import Progress, progress_of
-from cluster.verdict import LEAST_ROUNDS, Standard, poor_acceptance, poor_latency, slowdown
+from cluster.live.inventory import deployed_configs, serve_details
+from cluster.ray_internals import autotuner_name
+from cluster.rollout.progress import Progress, progress_of
+from cluster.rollout.verdict import LEAST_ROUNDS, Standard, poor_acceptance, poor_latency, slowdown
 from drafting.errors import PacelineError
 from drafting.fleet.windows import Evidence
 

@@ -11,10 +11,10 @@ from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster.capacity import Demand, Node
 from cluster.kuberay import MANAGED_LABEL
-from cluster.live import node_name
-from cluster.placement import PACKING
+from cluster.live.inventory import node_name
+from cluster.placement.capacity import Demand, Node
+from cluster.placement.options import PACKING
 from drafting.engine.versions import SUPPORTED_VLLM
 from drafting.errors import Fault
 

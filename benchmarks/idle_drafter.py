@@ -12,7 +12,7 @@ from serve.bench import arms, summary
 from serve.bench.comparison import Comparison
 from serve.bench.load import Load
 from serve.bench.prompts import read_workloads
-from serve.config_file import read_config_file
+from serve.config.file import read_config_file
 
 DEFAULT = Path(__file__).parent.parent / "config.yaml"
 LOAD = Load(read_workloads([]), [1, 32], max_tokens=32, requests=2, repeats=10)

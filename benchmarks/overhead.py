@@ -52,7 +52,7 @@ def microseconds_a_step() -> float:
 def actor_load() -> str:
     import ray
 
-    from serve.autotuner import Autotuner
+    from serve.deployments.autotuner import Autotuner
 
     rng = np.random.default_rng(0)
 

@@ -7,7 +7,7 @@ import psutil
 
 from benchmarks.rig import stream_chunks, subfolder, workshop
 from serve.bench.arms import plain_vllm
-from serve.config_file import read_config_file
+from serve.config.file import read_config_file
 from tests.servers import HAPROXY, serving, write_config
 from tests.tiny import args_for
 

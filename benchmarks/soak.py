@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks.rig import client, completion, subfolder, text_of, workshop
 from serve.bench.arms import plain_vllm
-from serve.config_file import read_config_file
+from serve.config.file import read_config_file
 from tests.collector import collecting
 from tests.servers import Server, serving, write_config
 from tests.tiny import args_for

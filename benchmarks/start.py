@@ -14,7 +14,7 @@ from serve.bench import arms
 from serve.bench.intervals import estimate
 from serve.bench.schedule import in_order
 from serve.bench.server import serving
-from serve.config_file import read_config_file
+from serve.config.file import read_config_file
 
 CONFIG = Path(__file__).parent.parent / "config.yaml"
 CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")

@@ -14,13 +14,13 @@ from cluster.placement.targets_first import TargetsFirst
 from cluster.ray_internals import AUTOTUNER, any_replica_runs
 from drafting.engine.versions import installed_vllm
 from drafting.errors import PacelineError, raise_errors
-from serve.args import read_args
-from serve.autotuner import Autotuner
-from serve.config import Config
-from serve.drafter import Drafter
-from serve.errors import RETRY_AFTER_SECONDS
-from serve.preflight import CHECKED, drafting_faults, engine_faults, parser_faults
-from serve.target import Target
+from serve.config.preflight import CHECKED, drafting_faults, engine_faults, parser_faults
+from serve.config.schema import Config
+from serve.config.validation import read_args
+from serve.deployments.autotuner import Autotuner
+from serve.deployments.drafter import Drafter
+from serve.deployments.target import Target
+from serve.http.errors import RETRY_AFTER_SECONDS
 
 _HEADROOM = 256
 

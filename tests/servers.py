@@ -18,7 +18,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from serve.bench.ports import free_port
-from serve.client import answers
+from serve.http.client import answers
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from drafting.errors import PacelineError
 from drafting.totals import Tally, Totals
-from serve.client import speculation
+from serve.http.client import speculation
 
 
 @dataclass(frozen=True)

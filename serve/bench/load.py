@@ -18,7 +18,14 @@ from drafting.errors import PacelineError
 from serve.bench.counters import read_counters
 from serve.bench.prompts import Messages, Workload, in_turns
 from serve.bench.results import Phase
-from serve.client import call, client_options, model_name, require_success, speculation, unreachable
+from serve.http.client import (
+    call,
+    client_options,
+    model_name,
+    require_success,
+    speculation,
+    unreachable,
+)
 
 _WARM_UP = [{"role": "user", "content": "Count from one to twenty in words."}]
 _SAMPLE_K_SECONDS = 3.0

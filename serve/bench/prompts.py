@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from drafting.errors import PacelineError
-from serve.text_file import read_text
+from serve.config.text_file import read_text
 
 Messages = list[dict[str, Any]]
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from drafting.errors import PacelineError
 from drafting.totals import Tally
-from serve.text_file import read_text
+from serve.config.text_file import read_text
 
 
 class Phase(BaseModel):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import psutil
 
 from drafting.errors import PacelineError
-from serve.client import answers
+from serve.http.client import answers
 
 _START_SECONDS = 3600
 _RESUME_SECONDS = 60

@@ -18,7 +18,7 @@ from serve.bench.load import Load
 from serve.bench.peer_args import check_peer_args, read_peer_args
 from serve.bench.results import Results, read_results, write_results
 from serve.cli.check import check_file
-from serve.cli.output import err, out, say
+from serve.cli.shared.output import err, out, say
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from drafting.errors import Fault, PacelineError
-from serve.cli.output import print_faults
-from serve.config_file import ConfigFile, read_config_file
-from serve.keys import ADMIN_KEY, API_KEY
-from serve.preflight import drafting_faults, engine_faults, parser_faults
+from serve.cli.shared.output import print_faults
+from serve.config.file import ConfigFile, read_config_file
+from serve.config.preflight import drafting_faults, engine_faults, parser_faults
+from serve.http.keys import ADMIN_KEY, API_KEY
 
 
 def check_file(path: Path, offline: bool = False, about_to_start: bool = False) -> ConfigFile:

@@ -11,7 +11,7 @@ from cluster.haproxy import haproxy_environment
 from cluster.live.local import LOCAL_ENVIRONMENT
 from drafting.engine.process import QUIET_ENVIRONMENT
 from drafting.errors import PacelineError
-from serve.cli.output import complain, say
+from serve.cli.shared.output import complain, say
 
 app = typer.Typer(
     help="LLM serving whose speculative decoding tunes itself.",

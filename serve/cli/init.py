@@ -6,8 +6,8 @@ from pathlib import Path
 import serve
 from cluster.accelerators import accelerators, find_accelerator
 from drafting.errors import PacelineError, suggest
-from serve.cli.from_vllm import convert
-from serve.cli.output import complain, say
+from serve.cli.shared.output import complain, say
+from serve.config.from_vllm import convert
 
 
 def _shipped(name: str) -> Path:

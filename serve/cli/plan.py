@@ -9,9 +9,9 @@ from typing import Any
 from cluster.placement.capacity import Demand, Node, Seat, largest_first, lay_out, nodes_needed
 from cluster.rollout.surge import Turnover, batch_of, next_rollout, peak_gpus
 from drafting.errors import PacelineError
-from serve.cli.drawing import draw
-from serve.cli.output import print_faults, say
-from serve.config_file import read_sound_config
+from serve.cli.shared.drawing import draw
+from serve.cli.shared.output import print_faults, say
+from serve.config.file import read_sound_config
 
 
 def plan(path: Path, count: int | None, gpus: int, address: str | None, as_json: bool) -> None:
@@ -21,7 +21,7 @@ def plan(path: Path, count: int | None, gpus: int, address: str | None, as_json:
     demands = file.demands()
     if address:
         from cluster.live.connection import connected
-        from serve.cli.live_cluster import look_over
+        from serve.cli.shared.live_cluster import look_over
 
         with connected(address):
             found = look_over(file)

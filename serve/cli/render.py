@@ -12,10 +12,10 @@ from cluster.kuberay import SERVE_PORT, Group, Service, manifests
 from cluster.placement.capacity import Demand, Node, nodes_needed
 from cluster.rollout.surge import Turnover, next_rollout
 from drafting.errors import PacelineError
-from serve.cli.output import complain
-from serve.config_file import ConfigFile, read_sound_config
-from serve.release import as_deployed
-from serve.schema_faults import mappings
+from serve.cli.shared.output import complain
+from serve.config.deployed import as_deployed
+from serve.config.file import ConfigFile, read_sound_config
+from serve.config.schema_faults import mappings
 
 _SERVICE_NAME = r"[a-z]([-a-z0-9]{0,45}[a-z0-9])?"  # KubeRay adds suffixes, up to 63 characters
 _LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"

@@ -23,11 +23,11 @@ from cluster.live.local import local_ray
 from cluster.placement.options import require_room
 from drafting.errors import PacelineError
 from serve.cli.check import check_file, check_options
-from serve.cli.output import complain, out, say
-from serve.cli.ray_logs import RayLogs
-from serve.client import answers
-from serve.config_file import ConfigFile
-from serve.preflight import CHECKED
+from serve.cli.shared.output import complain, out, say
+from serve.cli.shared.ray_logs import RayLogs
+from serve.config.file import ConfigFile
+from serve.config.preflight import CHECKED
+from serve.http.client import answers
 
 _RESTARTS = 3
 

@@ -16,8 +16,8 @@ from rich.text import Text
 from drafting.errors import PacelineError
 from drafting.fleet.status import Status
 from drafting.tuner.explanation import Insight
-from serve.cli.output import out
-from serve.client import client_options, speculation
+from serve.cli.shared.output import out
+from serve.http.client import client_options, speculation
 
 _DECISIONS_SHOWN = 4
 

@@ -15,8 +15,8 @@ import httpx
 from drafting.errors import PacelineError
 from drafting.totals import Tally, Totals
 from serve.bench.prompts import Messages, Workload, in_turns
-from serve.cli.output import say
-from serve.client import call, client_options, model_name, speculation
+from serve.cli.shared.output import say
+from serve.http.client import call, client_options, model_name, speculation
 
 _SETTLE_SECONDS = 2.0  # within which a pin holds, and counts have arrived
 _ALONE_PROMPTS = 3

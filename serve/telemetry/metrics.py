@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from serve.gate import Traffic
-from serve.link import Link
+from serve.deployments.control_loop import Link
+from serve.http.admission import Traffic
 
 
 def _family(

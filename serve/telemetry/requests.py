@@ -14,8 +14,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from drafting.engine.generations import Generation, generations
-from serve.config import Config
-from serve.disconnects import LEFT
+from serve.config.schema import Config
+from serve.http.disconnects import LEFT
 
 logger = logging.getLogger("ray.serve")
 

@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from serve.bench import arms
-from serve.config_file import read_config_file
+from serve.config.file import read_config_file
 from tests.servers import write_config
 from tests.tiny import args_for
 

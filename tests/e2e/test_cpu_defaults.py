@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from serve.bench import arms
-from serve.config_file import read_config_file
+from serve.config.file import read_config_file
 from tests.servers import eventually, paceline, serving, write_config
 
 PROMPTS = ["Hi", "One, two, three, " * 9]

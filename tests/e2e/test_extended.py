@@ -11,7 +11,7 @@ from serve.bench.load import Load
 from serve.bench.prompts import read_workloads
 from serve.bench.results import read_results
 from serve.bench.server import Server
-from serve.config_file import read_config_file
+from serve.config.file import read_config_file
 from tests.servers import eventually, on_the_v2_runner, paceline, serving, write_config
 from tests.tiny import args_for
 

@@ -12,8 +12,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.kuberay import MANAGED_LABEL
 from cluster.live.controller import start_serve
-from serve.args import read_args
 from serve.bench.ports import free_port
+from serve.config.validation import read_args
 from tests.clusters import ray_cluster, replicas
 from tests.servers import eventually, paceline, write_config
 

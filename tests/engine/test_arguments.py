@@ -6,9 +6,9 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from drafting.checks.models import ROCM_ATTENTION_BACKENDS
 from drafting.engine.arguments import Arguments
 from drafting.engine.options import drafter_options, paceline_options
-from serve import preflight
 from serve.cli.check import check_file
 from serve.cli.init import list_recipes
+from serve.config import preflight
 from tests.servers import ROOT, paceline, write_config
 from tests.tiny import args_for
 

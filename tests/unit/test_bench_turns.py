@@ -18,7 +18,7 @@ from serve.bench.peer_args import read_peer_args
 from serve.bench.ports import free_port
 from serve.bench.schedule import another_fits, in_order
 from serve.bench.server import Launch, NoRoomError, serving
-from serve.config_file import read_config_file
+from serve.config.file import read_config_file
 from tests.servers import eventually, write_config
 
 GIB = 1 << 30

@@ -4,8 +4,8 @@ import struct
 
 import pytest
 
-from serve.args import read_args
-from serve.preflight import drafting_faults
+from serve.config.preflight import drafting_faults
+from serve.config.validation import read_args
 from tests import tiny
 
 

@@ -9,9 +9,9 @@ from drafting.engine.options import merge_dotted, paceline_options
 from drafting.engine.versions import version_faults
 from drafting.errors import PacelineError
 from serve.app import build
-from serve.args import read_args
-from serve.config_file import read_config_file
-from serve.preflight import CHECKED
+from serve.config.file import read_config_file
+from serve.config.preflight import CHECKED
+from serve.config.validation import read_args
 from tests.servers import ROOT
 
 DEFAULT = (ROOT / "config.yaml").read_text()

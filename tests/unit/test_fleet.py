@@ -23,7 +23,7 @@ class Clock:
 
 
 class Member:
-    """A replica, as `serve.link` plays it."""
+    """A replica, as `serve.deployments.control_loop` plays it."""
 
     def __init__(self, name, chance, hardware="MI355X", held=None):
         self.replica, self.world = Replica(name, "node", hardware, held), World(chance)

@@ -6,10 +6,10 @@ import pytest
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from serve import health
-from serve.config import TracingConfig
-from serve.keys import Keys, is_loopback
-from serve.telemetry.provider import start_tracing
+from serve.config.schema import TracingConfig
+from serve.deployments import health
+from serve.http.keys import Keys, is_loopback
+from serve.telemetry.tracing import start_tracing
 from tests.collector import collecting
 
 

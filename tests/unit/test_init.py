@@ -3,9 +3,9 @@ import yaml
 
 from benchmarks import sweeps
 from drafting.errors import PacelineError
-from serve.cli.from_vllm import convert
 from serve.cli.init import init, list_recipes
-from serve.config_file import read_config_file
+from serve.config.file import read_config_file
+from serve.config.from_vllm import convert
 from tests.servers import paceline
 
 COMMAND = """

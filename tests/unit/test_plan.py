@@ -13,7 +13,7 @@ from cluster.rollout.surge import plan_turnover
 from drafting.checks.checkpoint import Checkpoint
 from drafting.engine.options import paceline_options
 from drafting.engine.support.pipeline import staged_model_faults
-from serve.args import read_args
+from serve.config.validation import read_args
 from tests.servers import paceline, write_config
 
 MI355X = find_accelerator("MI355X")

@@ -12,8 +12,8 @@ from cluster.rollout.journal import Journal
 from cluster.rollout.verdict import Standard, poor_acceptance, poor_latency
 from drafting.fleet.windows import Evidence, Ledger
 from drafting.step import Step
-from serve.config_file import live_app, read_config_file
-from serve.release import as_deployed, changes
+from serve.config.deployed import as_deployed, changes
+from serve.config.file import live_app, read_config_file
 from tests.servers import ROOT, write_config
 
 STANDARD = Standard(0.4, 0.3, 1.5, 30, 600)

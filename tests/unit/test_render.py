@@ -7,7 +7,7 @@ import yaml
 
 from drafting.errors import PacelineError
 from serve.cli.render import Choices, render
-from serve.config_file import read_config_file
+from serve.config.file import read_config_file
 from tests.servers import ROOT, paceline, write_config
 
 CHOICES = Choices("paceline:1", None, None, 8, 0, None, False)

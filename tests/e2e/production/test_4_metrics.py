@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from serve.bench.ports import free_port
-from serve.client import answers
+from serve.http.client import answers
 from tests.e2e.production.conftest import KEY
 from tests.servers import ROOT, eventually
 

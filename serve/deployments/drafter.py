@@ -14,10 +14,10 @@ from drafting.engine.drafter.process import DrafterProcess
 from drafting.engine.versions import installed_vllm, version_faults
 from drafting.errors import raise_errors
 from drafting.fleet.status import DrafterStatus
-from serve.autotuner_client import AutotunerClient, AutotunerUnreachableError
-from serve.config import Config
-from serve.cpu_slots import claim_cpu_share
-from serve.target import start_failure
+from serve.config.schema import Config
+from serve.deployments.autotuner_client import AutotunerClient, AutotunerUnreachableError
+from serve.deployments.cpu_slots import claim_cpu_share
+from serve.deployments.target import start_failure
 
 _REPORT_SECONDS = 0.7
 _FROZEN_SECONDS = 30.0

@@ -10,11 +10,11 @@ import yaml
 from cluster.placement.capacity import Demand
 from cluster.placement.options import actor_options
 from drafting.errors import Fault, PacelineError, raise_errors, suggest
-from serve.args import fold_key, read_args
-from serve.config import Config
-from serve.overrides import with_overrides, with_user_config
-from serve.schema_faults import dotted, mappings
-from serve.text_file import read_text
+from serve.config.overrides import with_overrides, with_user_config
+from serve.config.schema import Config
+from serve.config.schema_faults import dotted, mappings
+from serve.config.text_file import read_text
+from serve.config.validation import fold_key, read_args
 
 IMPORT_PATH = "serve.app:build"
 _MAX_MIB = 1
@@ -102,7 +102,7 @@ def read_config_file(path: Path, load_ray: bool = True) -> ConfigFile:
 
     file = ConfigFile(document, [], faults, lines)
     if load_ray:
-        from serve.ray_faults import ray_faults
+        from serve.config.ray_faults import ray_faults
 
         faults += map(file.locate, ray_faults(document))
     listed = document.get("applications")

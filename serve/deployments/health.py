@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from serve.link import Link
+from serve.deployments.control_loop import Link
 
 if TYPE_CHECKING:
     from drafting.engine.server import Engine

@@ -9,7 +9,7 @@ from drafting.engine.options import drafter_options, paceline_options
 from drafting.engine.process import option_faults
 from drafting.engine.versions import installed_vllm, version_faults
 from drafting.errors import Fault
-from serve.config import Config
+from serve.config.schema import Config
 
 CHECKED = "PACELINE_CONFIG_CHECKED"
 """Set by `paceline run` for the Ray that it starts, which then need not check again."""

@@ -7,7 +7,7 @@ import socket
 import ray
 from ray import serve
 
-from serve.config import Config
+from serve.config.schema import Config
 
 _held: list[socket.socket] = []
 

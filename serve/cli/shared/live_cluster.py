@@ -11,7 +11,7 @@ from cluster.live.inspection import (
 )
 from cluster.live.inventory import Survey, deployed_configs, serve_details, survey
 from drafting.errors import Fault
-from serve.config_file import App, ConfigFile, live_app
+from serve.config.file import App, ConfigFile, live_app
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from drafting.errors import NOTE_PREFIX, START_FAILED
-from serve.autotuner import WARNING_PREFIX
+from serve.deployments.autotuner import WARNING_PREFIX
 
 _STAGES = (
     ("Initializing a V1 LLM engine", "Starting vLLM"),

@@ -9,8 +9,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from serve.errors import error_response
-from serve.keys import Keys
+from serve.http.errors import error_response
+from serve.http.keys import Keys
 
 # By a path's first part. vLLM's other routes pause, resize, profile or reload the engine.
 _OPEN = frozenset(

@@ -16,7 +16,11 @@ from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
 from drafting.step import Step
 from drafting.totals import Totals
-from serve.autotuner_client import CALL_SECONDS, AutotunerClient, AutotunerUnreachableError
+from serve.deployments.autotuner_client import (
+    CALL_SECONDS,
+    AutotunerClient,
+    AutotunerUnreachableError,
+)
 
 if TYPE_CHECKING:
     from drafting.engine.server import Engine

@@ -8,9 +8,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from drafting.errors import PacelineError
 from drafting.fleet.status import Status
-from serve.autotuner_client import AutotunerUnreachableError
-from serve.errors import error_response
-from serve.link import Link
+from serve.deployments.autotuner_client import AutotunerUnreachableError
+from serve.deployments.control_loop import Link
+from serve.http.errors import error_response
 from serve.telemetry.scrape import all_metrics
 
 _MAX_PIN_BYTES = 1024

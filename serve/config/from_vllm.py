@@ -10,8 +10,8 @@ import yaml
 
 from drafting.engine.options import merge_dotted
 from drafting.errors import PacelineError, raise_errors
-from serve.args import fold_key, read_args
-from serve.config_file import IMPORT_PATH
+from serve.config.file import IMPORT_PATH
+from serve.config.validation import fold_key, read_args
 
 _SHORT = {
     "tp": "tensor_parallel_size",

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from drafting.errors import Fault
-from serve.args import read_args
-from serve.config import Config, ReplicaRange
+from serve.config.schema import Config, ReplicaRange
+from serve.config.validation import read_args
 
 
 def with_user_config(config: Config, user_config: Any) -> tuple[Config, list[Fault]]:

@@ -8,7 +8,7 @@ from ray.runtime_env import RuntimeEnv
 from ray.serve.schema import ServeDeploySchema
 
 from drafting.errors import Fault, suggest
-from serve.schema_faults import dotted, mappings, unknown_keys, value_faults
+from serve.config.schema_faults import dotted, mappings, unknown_keys, value_faults
 
 
 def ray_faults(document: dict[str, Any]) -> Iterator[Fault]:

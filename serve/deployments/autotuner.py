@@ -13,9 +13,9 @@ from drafting.fleet.messages import Pin, Reply, Report
 from drafting.fleet.status import DrafterStatus, Status
 from drafting.fleet.windows import Evidence
 from drafting.remote.protocol import Endpoint
-from serve.config import Config
+from serve.config.schema import Config
 from serve.telemetry.decisions import trace_decision
-from serve.telemetry.provider import start_tracing
+from serve.telemetry.tracing import start_tracing
 
 WARNING_PREFIX = "Paceline warning: "
 

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from drafting.errors import PacelineError
 from drafting.fleet.status import Status
-from serve.keys import ADMIN_KEY, API_KEY, Keys
+from serve.http.keys import ADMIN_KEY, API_KEY, Keys
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _TIMEOUT = httpx.Timeout(900, connect=10)

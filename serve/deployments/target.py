@@ -22,20 +22,20 @@ from drafting.engine.process import QUIET_ENVIRONMENT
 from drafting.engine.versions import installed_vllm, version_faults
 from drafting.errors import NOTE_PREFIX, START_FAILED, PacelineError, raise_errors
 from drafting.fleet.messages import Replica
-from serve.autotuner import WARNING_PREFIX
-from serve.config import Config
-from serve.cpu_slots import claim_cpu_share
-from serve.disconnects import StopWhenLeft
-from serve.gate import Gate, Traffic
-from serve.health import StallDetector, Watchdog
-from serve.keys import ADMIN_KEY, API_KEY, NO_KEY, VLLM_KEY, Keys, is_loopback
-from serve.link import Link
-from serve.overrides import with_user_config
-from serve.routes import add_routes
+from serve.config.overrides import with_user_config
+from serve.config.schema import Config
+from serve.deployments.autotuner import WARNING_PREFIX
+from serve.deployments.control_loop import Link
+from serve.deployments.cpu_slots import claim_cpu_share
+from serve.deployments.health import StallDetector, Watchdog
+from serve.http.admission import Gate, Traffic
+from serve.http.disconnects import StopWhenLeft
+from serve.http.keys import ADMIN_KEY, API_KEY, NO_KEY, VLLM_KEY, Keys, is_loopback
+from serve.http.routes import add_routes
 from serve.telemetry.metrics import ReplicaMetrics
-from serve.telemetry.provider import start_tracing, stop_tracing
 from serve.telemetry.requests import TraceRequests, put_trace_ids_in_logs
 from serve.telemetry.scrape import publish
+from serve.telemetry.tracing import start_tracing, stop_tracing
 
 
 def start_failure(error: Exception) -> RuntimeError:

@@ -1,0 +1,35 @@
+"""A config: its schema, its file, its checks, and its form once deployed."""
+
+from serve.config.schema import (
+    AutotuneConfig,
+    Config,
+    Count,
+    DrafterConfig,
+    Length,
+    LimitsConfig,
+    Name,
+    ReplicaRange,
+    Replicas,
+    RolloutConfig,
+    Section,
+    TargetConfig,
+    TracingConfig,
+    scaled,
+)
+
+__all__ = [
+    "AutotuneConfig",
+    "Config",
+    "Count",
+    "DrafterConfig",
+    "Length",
+    "LimitsConfig",
+    "Name",
+    "ReplicaRange",
+    "Replicas",
+    "RolloutConfig",
+    "Section",
+    "TargetConfig",
+    "TracingConfig",
+    "scaled",
+]

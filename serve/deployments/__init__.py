@@ -1,0 +1,1 @@
+"""What Ray Serve runs: Target and Drafter replicas, and the Autotuner."""

@@ -14,9 +14,9 @@ import psutil
 
 from cluster.live.local import LOCAL_ENVIRONMENT, local_ray
 from drafting import Step, Tuner
+from drafting.counts import Totals
 from drafting.engine.scheduling.recorder import Recorder
 from drafting.fleet.fleet import Replica, Report
-from drafting.totals import Totals
 
 LENGTHS = (0, 1, 2, 3, 4, 5, 6, 7)
 BATCH, REPLICAS, STEPS_A_SECOND, REPORT_SECONDS, LOAD_SECONDS = 256, 64, 100, 0.35, 14

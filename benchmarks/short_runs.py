@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from drafting import Plan, Step
+from drafting.counts import Totals
 from drafting.engine.scheduling.recorder import Recorder
 from drafting.fleet.fleet import Fleet
 from drafting.fleet.messages import Replica, Report, Settings
-from drafting.totals import Totals
 
 LENGTHS = tuple(range(8))
 REPLICA = Replica("only", "node", "cpu")

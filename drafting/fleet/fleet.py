@@ -7,16 +7,15 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from drafting.counts import Totals
 from drafting.errors import PacelineError
-from drafting.fleet.activity import Activity
 from drafting.fleet.messages import Backup, Outlook, Pin, Replica, Reply, Report, Settings
 from drafting.fleet.state_file import StateFile
 from drafting.fleet.status import DrafterStatus, ReplicaStatus, Status
-from drafting.fleet.windows import Evidence, Ledger
+from drafting.fleet.windows import Activity, Evidence, Ledger
 from drafting.plan import PROBE_STEPS, Plan
 from drafting.remote.protocol import Endpoint
 from drafting.step import Step
-from drafting.totals import Totals
 from drafting.tuner.explanation import Decision
 from drafting.tuner.saved_state import Memory
 from drafting.tuner.tuner import Tuner

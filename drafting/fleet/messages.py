@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from drafting.counts import Totals
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
 from drafting.step import Step
-from drafting.totals import Totals
 from drafting.tuner.saved_state import Memory
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from drafting.totals import Tally
+from drafting.counts import Tally
 from drafting.tuner.explanation import Insight
 
 

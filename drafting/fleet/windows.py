@@ -1,6 +1,6 @@
-"""How a release has fared lately: what a rollout judges it by."""
+"""Recent steps: a release's, by which a rollout judges it, and one replica's."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import median
@@ -10,6 +10,9 @@ from drafting.step import Step
 
 _ENTRIES = 20_000
 _LEAST_SAMPLES = 5
+
+_WINDOW_SECONDS = 3.0
+_WINDOW_STEPS = 500
 
 
 @dataclass(frozen=True)
@@ -50,3 +53,30 @@ class Ledger:
             sum(entry.accepted for entry in recent),
             {band: median(ms) for band, ms in samples.items() if len(ms) >= _LEAST_SAMPLES},
         )
+
+
+class Activity:
+    def __init__(self) -> None:
+        self._steps: deque[Step] = deque()
+        self._seconds = 0.0
+
+    def add(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            if len(step.accepted):
+                self._steps.append(step)
+                self._seconds += step.seconds
+        # A few steps always stay, so that one slow probe does not pass for the K in use.
+        while len(self._steps) > 5 and (
+            self._seconds > _WINDOW_SECONDS or len(self._steps) > _WINDOW_STEPS
+        ):
+            self._seconds -= self._steps.popleft().seconds
+
+    def steps_by_k(self) -> Counter[int]:
+        return Counter(step.k for step in self._steps)
+
+    def batch_size(self) -> float:
+        return sum(len(step.accepted) for step in self._steps) / max(len(self._steps), 1)
+
+    def tokens_per_second(self) -> float:
+        tokens = sum(len(step.accepted) + sum(step.accepted) for step in self._steps)
+        return tokens / self._seconds if self._seconds > 0 else 0.0

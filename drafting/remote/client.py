@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 
 from drafting.remote.channel import Channel, Inbox
 from drafting.remote.protocol import Ask, Commit, Draft, Drafts, Endpoint
-from drafting.remote.trust import Trust
-from drafting.remote.waiting import Patience
+from drafting.remote.waiting import Patience, Trust
 
 _LONG_CATCH_UP = 80
 """A drafter that is more tokens behind than this catches up without being waited for."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from drafting.counts import Tally, Totals
 from drafting.errors import PacelineError
-from drafting.totals import Tally, Totals
 from serve.http.client import speculation
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from drafting.totals import Totals
+from drafting.counts import Totals
 from serve.bench.charts import Axis, Line, line_chart
 from serve.bench.results import Arm, Results
 from serve.bench.summary import arm_lines, caveats, comparisons, rows

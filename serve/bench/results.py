@@ -5,8 +5,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
+from drafting.counts import Tally
 from drafting.errors import PacelineError
-from drafting.totals import Tally
 from serve.config.text_file import read_text
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from drafting.totals import Tally
+from drafting.counts import Tally
 from serve.bench.intervals import Estimate, estimate
 from serve.bench.results import Arm, Phase, Results
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import httpx
 
+from drafting.counts import Tally, Totals
 from drafting.errors import PacelineError
-from drafting.totals import Tally, Totals
 from serve.bench.prompts import Messages, Workload, in_turns
 from serve.cli.shared.output import say
 from serve.http.client import call, client_options, model_name, speculation

@@ -7,15 +7,15 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from drafting.counts import Totals
 from drafting.errors import PacelineError
-from drafting.fleet.activity import Activity
 from drafting.fleet.fleet import Fleet
 from drafting.fleet.messages import Backup, Outlook, Pin, Replica, Reply, Report, Settings
 from drafting.fleet.status import Status, across_releases
+from drafting.fleet.windows import Activity
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
 from drafting.step import Step
-from drafting.totals import Totals
 from serve.deployments.autotuner_client import (
     CALL_SECONDS,
     AutotunerClient,

@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from drafting import Plan, Step
+from drafting.counts import Totals
 from drafting.engine.cpu.environment import cpu_environment, usable_cores
 from drafting.engine.drafter.process import DrafterProcess
 from drafting.engine.options import paceline_options
-from drafting.totals import Totals
 from serve.config.schema import Config
 from tests.engine.interpreter import interpret_triton
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from drafting.counts import Tally
 from drafting.errors import PacelineError
-from drafting.totals import Tally
 from serve.bench.load import Endpoint, Load, requests
 from serve.bench.prompts import read_prompts, read_workloads
 from serve.bench.report import render

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from drafting.counts import Totals
 from drafting.errors import PacelineError
 from drafting.fleet.fleet import Fleet, Pin, Replica, Report, Settings
 from drafting.fleet.state_file import StateFile
-from drafting.totals import Totals
 from tests.unit.simulation import World
 
 SETTINGS = Settings("eagle3", "colocated", 4, (0, 1, 2, 4), tuning=True, identity={"target": "a"})

@@ -9,10 +9,9 @@ import numpy as np
 from drafting.plan import BATCH_GRID, band_of
 from drafting.step import Step
 from drafting.tuner.cost.linearisation import linearised, log_sum
-from drafting.tuner.cost.mixture import Mixture
 from drafting.tuner.cost.model import DECODING, PROMPTS, CostModel, context_band
 from drafting.tuner.cost.timings import OUTLIER_SIGMAS, Noise, Timing, pool
-from drafting.tuner.kalman import Array
+from drafting.tuner.kalman import Array, Mixture
 from drafting.tuner.saved_state import RememberedCost, RememberedPrompts
 from drafting.tuner.traffic import Traffic
 

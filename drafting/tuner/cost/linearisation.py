@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from drafting.tuner.cost.mixture import Mixture
 from drafting.tuner.cost.model import DECODING, PROMPTS
-from drafting.tuner.kalman import Array
+from drafting.tuner.kalman import Array, Mixture
 
 
 def log_sum(parts: Array) -> Array:

@@ -23,7 +23,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from drafting.engine.arguments import Arguments
 from drafting.engine.self_test import exercise, self_test
-from drafting.engine.versions import why_k_is_held
+from drafting.engine.support.limits import why_k_is_held
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
 from drafting.step import Step

@@ -19,7 +19,7 @@ from drafting import Plan, Step
 from drafting.engine.arguments import Arguments
 from drafting.engine.options import paceline_options
 from drafting.engine.scheduling.factory import create_scheduler
-from drafting.engine.versions import why_k_is_held
+from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.workers.gpu import GpuWorker, init_candidates
 from serve.config.schema import Config
 from tests.tiny import args_for

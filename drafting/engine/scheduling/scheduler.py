@@ -16,7 +16,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from drafting.engine.options import TALLY_HEADER
 from drafting.engine.scheduling.recorder import Recorder
 from drafting.engine.scheduling.request_tally import RequestTally
-from drafting.engine.versions import why_k_is_held
+from drafting.engine.support.limits import why_k_is_held
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
 from drafting.step import Step

@@ -15,7 +15,7 @@ from drafting.engine.kernels.half_weights import half_weights
 from drafting.engine.kernels.int8 import quantize
 from drafting.engine.options import INT8_DRAFTS, IS_DRAFTER
 from drafting.engine.patches.cpu_sampling import mend_rejection_sampler
-from drafting.engine.versions import why_k_is_held
+from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.workers.base import OutsideDraftWorker
 from drafting.engine.workers.pause import pause_at_zero
 

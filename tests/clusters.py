@@ -13,7 +13,7 @@ import psutil
 import ray
 from ray.cluster_utils import Cluster
 
-from cluster.live.inventory import serve_details
+from cluster.ray_internals import serve_details
 from serve.config.preflight import CHECKED
 from tests.servers import ROOT
 

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import services
-from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.exceptions import RayError
 
+from cluster.ray_internals import dashboard_address, local_gcs_addresses
 from drafting.errors import PacelineError
 
 _ON_A_NODE = (
@@ -38,7 +37,7 @@ def connected(address: str) -> Iterator[None]:
 
 
 def _gcs_address(address: str) -> str:
-    local = services.find_gcs_addresses()
+    local = local_gcs_addresses()
     if address.lower() == "auto":
         if not local:
             raise PacelineError(f"--address: Ray does not run on this machine; {_ON_A_NODE}")
@@ -59,7 +58,6 @@ def _gcs_address(address: str) -> str:
         return address
     for gcs in local:
         with contextlib.suppress(RayError):
-            dashboard = GcsClient(address=gcs).internal_kv_get(b"webui:url", b"dashboard", 5)
-            if (dashboard or b"").decode().endswith(f"{peer}:{port}"):
-                return str(gcs)
+            if dashboard_address(gcs).endswith(f"{peer}:{port}"):
+                return gcs
     raise PacelineError(f"--address: this machine is no node of {address}; {_ON_A_NODE}")

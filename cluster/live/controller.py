@@ -1,32 +1,31 @@
 """Starts Serve's controller and proxies."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from ray import serve
 from ray.exceptions import RayError
-from ray.serve._private.api import serve_start
 from ray.serve.config import gRPCOptions
-from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
 from cluster.placement.capacity import Demand
 from cluster.placement.options import PACKING
+from cluster.ray_internals import serve_runs
 from drafting.errors import PacelineError
 
 
-def start_serve(schema: ServeDeploySchema, demands: Sequence[Demand]) -> Any:
-    """Its client. A Serve that runs already stays as it is."""
-    if client := _get_global_client(raise_if_no_controller_running=False):
-        return client
+def start_serve(schema: ServeDeploySchema, demands: Sequence[Demand]) -> None:
+    """A Serve that runs already stays as it is."""
+    if serve_runs():
+        return
     given = schema.controller_options and schema.controller_options.runtime_env
     env_vars = {PACKING: "1"} if any(demand.gpus_each for demand in demands) else {}
     env_vars |= (given or {}).get("env_vars", {})
     try:
-        return serve_start(
+        serve.start(
             http_options=schema.http_options.model_dump(),
             proxy_location=schema.proxy_location,
             grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
-            global_tracing_config=schema.tracing_config,
+            tracing_config=schema.tracing_config,
             controller_options={"runtime_env": {"env_vars": env_vars}} if env_vars else None,
         )
     except (RayError, TimeoutError) as error:

@@ -8,13 +8,13 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.serve.context import _get_global_client
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.kuberay import MANAGED_LABEL
 from cluster.live.inventory import node_name
 from cluster.placement.capacity import Demand, Node
 from cluster.placement.options import PACKING
+from cluster.ray_internals import controller_flag, serve_runs
 from drafting.engine.versions import SUPPORTED_VLLM
 from drafting.errors import Fault
 
@@ -90,18 +90,9 @@ def node_faults(sightings: Sequence[Sighting], demands: Sequence[Demand]) -> lis
 
 
 def packing_faults(demands: Sequence[Demand]) -> list[Fault]:
-    client = _get_global_client(raise_if_no_controller_running=False)
-    if not client or not any(demand.gpus_each for demand in demands):
+    if not serve_runs() or not any(demand.gpus_each for demand in demands):
         return []
-    name = PACKING
-
-    def packs(_controller: Any) -> bool:
-        from ray.serve._private import constants
-
-        return bool(getattr(constants, name))
-
-    controller: Any = client._controller
-    if _answer(controller.__ray_call__.remote(packs), _SECONDS) is not False:
+    if _answer(controller_flag(PACKING), _SECONDS) is not False:
         return []
     cure = f"start Ray on the head with {PACKING}=1"
     return [Fault("", f"Serve spreads replicas here, and may break up nodes; {cure}", "warning")]

@@ -5,15 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
-from ray.serve.context import _get_global_client
 
 from cluster.placement.capacity import Demand, Floor, Node, Seat
-
-
-def serve_details() -> dict[str, Any]:
-    client = _get_global_client(raise_if_no_controller_running=False)
-    return dict(client.get_serve_details()) if client else {"applications": {}}
+from cluster.ray_internals import free_resources
 
 
 def deployed_configs(details: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -53,7 +47,7 @@ def survey(details: dict[str, Any], demands: Sequence[Demand]) -> Survey:
         cpus[stages[0]] += demand.cpus
         for number in stages:
             gpus[number] += demand.gpus_each / demand.stages
-    available, nodes = available_resources_per_node(), []
+    available, nodes = free_resources(), []
     for number, raw in enumerate(alive):
         node, free = Node.of(node_name(raw), raw["Resources"]), available.get(raw["NodeID"], {})
         taken = max(0, round(node.gpus - free.get("GPU", 0) - gpus[number], 4))

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -32,44 +31,30 @@ _LEISURELY = {
 @contextmanager
 def local_ray(show_logs: bool) -> Iterator[Path]:
     """Run Ray for the length of the block, and yield the folder of its logs."""
-    from unittest.mock import DEFAULT, patch
-
     import ray
-    from ray._private import ray_constants
-    from ray._private.node import Node
 
-    if ray_constants.ENABLE_RAY_CLUSTER:
+    from cluster.ray_internals import init_bare, is_single_machine
+
+    if not is_single_machine():
         raise RuntimeError("Ray was imported before LOCAL_ENVIRONMENT was set")
-    # Even with include_dashboard=False, Ray 2.61 starts a dashboard process that asks the clouds'
-    # metadata addresses where it is. Serve needs neither it nor the autoscaler.
-    unneeded = ["start_api_server", "start_monitor", *([] if show_logs else ["start_log_monitor"])]
-    with patch.multiple(Node, **dict.fromkeys(unneeded, DEFAULT)):
-        context: Any = ray.init(
-            address="local",
-            namespace="serve",
-            include_dashboard=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            _system_config=_LEISURELY,
-            log_to_driver=show_logs,
-            logging_level=logging.INFO if show_logs else logging.ERROR,
-        )
+    session = init_bare(
+        _LEISURELY,
+        log_to_driver=show_logs,
+        namespace="serve",
+        object_store_memory=_OBJECT_STORE_BYTES,
+        logging_level=logging.INFO if show_logs else logging.ERROR,
+    )
     try:
-        yield Path(context["session_dir"], "logs")
+        yield session / "logs"
     finally:
         ray.shutdown()
 
 
 def keep_replica_on_loopback() -> None:
-    """Call in a replica's constructor. Serve then opens a gRPC port for it on every interface,
-    even when the node's own address is loopback."""
-    from unittest.mock import patch
-
+    """Call in a replica's constructor, after which Serve opens the replica's gRPC port."""
     import ray
-    from ray._common.tls_utils import add_port_to_grpc_server
-    from ray.serve._private import replica
 
-    def listen(server: Any, _address: str) -> Any:
-        return add_port_to_grpc_server(server, "127.0.0.1:0")
+    from cluster.ray_internals import REPLICA_ON_LOOPBACK
 
     if ray.util.get_node_ip_address() == "127.0.0.1":
-        patch.object(replica, "add_port_to_grpc_server", listen).start()
+        REPLICA_ON_LOOPBACK.apply()

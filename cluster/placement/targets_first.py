@@ -6,9 +6,8 @@ import time
 import ray
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve._private.constants import SERVE_NAMESPACE
 
-from cluster.ray_internals import autotuner_name
+from cluster.ray_internals import actor_ready, autotuner_name, serve_actor
 
 _PATIENCE_SECONDS = 60
 _PLACING_SECONDS = 2
@@ -25,7 +24,7 @@ class TargetsFirst:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while time.monotonic() < deadline:
             with contextlib.suppress(ValueError, RayError):
-                ray.get(ray.get_actor(name, SERVE_NAMESPACE).__ray_ready__.remote(), timeout=5)
+                ray.get(actor_ready(serve_actor(name)), timeout=5)
                 break
             time.sleep(0.2)
         time.sleep(_PLACING_SECONDS)

@@ -9,13 +9,10 @@ from typing import Any, cast
 
 import ray
 from ray.exceptions import RayError
-from ray.serve._private.constants import SERVE_NAMESPACE
-from ray.serve._private.deploy_utils import get_app_code_version
-from ray.serve.context import _get_global_client
-from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
+from ray.serve.schema import ServeDeploySchema
 
-from cluster.live.inventory import deployed_configs, serve_details
-from cluster.ray_internals import autotuner_name
+from cluster.live.inventory import deployed_configs
+from cluster.ray_internals import autotuner_name, deploy, release_of, serve_actor, serve_details
 from cluster.rollout.progress import Progress, progress_of
 from cluster.rollout.verdict import LEAST_ROUNDS, Standard, poor_acceptance, poor_latency, slowdown
 from drafting.errors import PacelineError
@@ -47,10 +44,6 @@ class Change:
     way_back: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
 
-def release_of(document: Document) -> str:
-    return get_app_code_version(ServeApplicationSchema.model_validate(document))
-
-
 def with_options(document: Document, options: Mapping[str, Mapping[str, float]]) -> Document:
     given = {deployment["name"]: deployment for deployment in document.get("deployments") or []}
     for name, values in options.items():
@@ -67,15 +60,14 @@ def whole_config(documents: Mapping[str, Document | None], outer: Document) -> S
 
 
 def _apply(documents: Mapping[str, Document | None], outer: Document) -> None:
-    client: Any = _get_global_client()
-    client.deploy_apps(whole_config(documents, outer), _blocking=False)
+    deploy(whole_config(documents, outer))
 
 
 def _evidence(app: str, document: Document | None, seconds: float) -> Evidence:
     """A release without an Autotuner, or with a silent one, has none."""
     with contextlib.suppress(RayError, ValueError, AttributeError):
         if document:
-            actor: Any = ray.get_actor(autotuner_name(app, release_of(document)), SERVE_NAMESPACE)
+            actor = serve_actor(autotuner_name(app, release_of(document)))
             return cast(Evidence, ray.get(actor.evidence.remote(seconds), timeout=3))
     return Evidence()
 

@@ -4,12 +4,12 @@ from typing import Any, Literal
 
 import ray
 from pydantic import BaseModel, ValidationError
-from ray.experimental import internal_kv
 
+from cluster.ray_internals import job_is_alive, kv_delete, kv_get, kv_put
 from drafting.errors import PacelineError
 from drafting.fleet.windows import Evidence
 
-_KEY, _NAMESPACE = b"rollout", b"paceline"
+_KEY = b"rollout"
 
 
 class Entry(BaseModel):
@@ -30,23 +30,20 @@ class Journal(BaseModel):
 
 def read_journal() -> Journal | None:
     """That of an interrupted rollout. One that is still followed is an error."""
-    if not (stored := internal_kv._internal_kv_get(_KEY, namespace=_NAMESPACE)):
+    if not (stored := kv_get(_KEY)):
         return None
     try:
         journal = Journal.model_validate_json(stored)
     except ValidationError:
         raise PacelineError("a later Paceline began a rollout here; finish it with that") from None
-    jobs = ray._private.state.jobs()
-    if journal.job != this_job() and any(
-        j["JobID"] == journal.job and not j["IsDead"] for j in jobs
-    ):
+    if journal.job != this_job() and job_is_alive(journal.job):
         raise PacelineError(f"Ray job {journal.job} is rolling out already; wait for it, or end it")
     return journal
 
 
 def write_journal(journal: Journal, replaces: Journal | None) -> None:
     stored = journal.model_dump_json().encode()
-    existed = internal_kv._internal_kv_put(_KEY, stored, bool(replaces), namespace=_NAMESPACE)
+    existed = kv_put(_KEY, stored, overwrite=bool(replaces))
     if existed and not replaces:
         raise PacelineError("another rollout has just begun; wait for it")
 
@@ -56,7 +53,7 @@ def close_journal(journal: Journal, finished: set[str]) -> None:
     if left := {name: entry for name, entry in journal.apps.items() if name not in finished}:
         write_journal(Journal(job=journal.job, apps=left), journal)
     else:
-        internal_kv._internal_kv_del(_KEY, namespace=_NAMESPACE)
+        kv_delete(_KEY)
 
 
 def this_job() -> str:

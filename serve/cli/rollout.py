@@ -11,10 +11,10 @@ from cluster.live.connection import connected
 from cluster.live.controller import start_serve
 from cluster.live.inventory import deployed_configs
 from cluster.placement.capacity import Demand, NoRoomError, lay_out
+from cluster.ray_internals import release_of
 from cluster.rollout.apply import (
     Change,
     measure_baseline,
-    release_of,
     roll_back,
     roll_forward,
     whole_config,

@@ -14,13 +14,13 @@ from types import FrameType
 import ray
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve._private.common import ReplicaState
 from ray.serve.schema import ApplicationStatus, ServeDeploySchema
 from rich.text import Text
 
 from cluster.live.controller import start_serve
 from cluster.live.local import local_ray
 from cluster.placement.options import require_room
+from cluster.ray_internals import delete_apps, deploy, running_replicas
 from drafting.errors import PacelineError
 from serve.cli.check import check_file, check_options
 from serve.cli.shared.output import complain, out, say
@@ -74,8 +74,8 @@ def run(path: Path, port: int | None, verbose: bool) -> None:
         signals.listen()  # Ray has replaced the handler of SIGTERM
         demands = [replace(d, replicas=d.least) for d in file.demands()]
         require_room(demands, [node["Resources"] for node in ray.nodes()])
-        client = start_serve(schema, demands)
-        client.deploy_apps(schema, _blocking=False)
+        start_serve(schema, demands)
+        deploy(schema)
         logs = RayLogs(folder)
         try:
             _wait_until_ready(file, schema, logs, signals)
@@ -88,7 +88,7 @@ def run(path: Path, port: int | None, verbose: bool) -> None:
         _print_welcome(file, schema)
         _watch(logs, signals)
         say("Letting live requests finish. Press Ctrl-C again to stop at once.")
-        client.delete_apps([app.name for app in schema.applications], blocking=False)
+        delete_apps([app.name for app in schema.applications])
         while serve.status().applications and signals.count < 2:
             time.sleep(0.25)
     say("Stopped.")
@@ -180,7 +180,7 @@ def _watch(logs: RayLogs, signals: _Signals) -> None:
 
 def _any_target_runs() -> bool:
     targets = (app.deployments.get("Target") for app in serve.status().applications.values())
-    return any(target and target.replica_states.get(ReplicaState.RUNNING) for target in targets)
+    return any(target and running_replicas(target) for target in targets)
 
 
 def _print_welcome(file: ConfigFile, schema: ServeDeploySchema) -> None:

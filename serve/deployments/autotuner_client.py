@@ -3,12 +3,10 @@
 import asyncio
 from typing import Any
 
-import ray
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve._private.constants import SERVE_NAMESPACE
 
-from cluster.ray_internals import autotuner_name, serve_actors
+from cluster.ray_internals import autotuner_name, serve_actor, serve_actors
 
 CALL_SECONDS = 1.5
 
@@ -30,9 +28,7 @@ class AutotunerClient:
         try:
             async with asyncio.timeout(CALL_SECONDS):
                 if self._actor is None:
-                    self._actor = await asyncio.to_thread(
-                        ray.get_actor, self._name, SERVE_NAMESPACE
-                    )
+                    self._actor = await asyncio.to_thread(serve_actor, self._name)
                 return await getattr(self._actor, method).remote(*args)
         except (RayError, TimeoutError, ValueError, AttributeError) as error:
             self._actor = None  # a restarted actor has a new handle

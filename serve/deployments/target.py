@@ -10,9 +10,9 @@ from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
-from ray.serve.context import _get_global_client
 
 from cluster.live.local import keep_replica_on_loopback
+from cluster.ray_internals import proxy_host, replica_user_config
 from drafting.engine.cpu.defaults import cpu_options
 from drafting.engine.cpu.environment import cpu_environment, usable_cores
 from drafting.engine.cpu.preload import loading_vllm
@@ -49,8 +49,8 @@ async def _take_keys() -> Keys:
     keys = Keys.read(os.environ)
     for name in (API_KEY, ADMIN_KEY, *([VLLM_KEY] if keys.api else [])):
         os.environ.pop(name, None)
-    client: Any = await asyncio.to_thread(_get_global_client)
-    if not keys.api and not is_loopback(host := client.http_config.host or "localhost"):
+    host = await asyncio.to_thread(proxy_host) or "localhost"
+    if not keys.api and not is_loopback(host):
         print(WARNING_PREFIX + NO_KEY.format(host=host), file=sys.stderr, flush=True)
     return keys
 
@@ -80,7 +80,7 @@ class Target:
         raise_errors(version_faults(installed_vllm()))
         context = serve.get_replica_context()
         # Serve calls `reconfigure` only later, and the K values decide which graphs are captured.
-        self._args, user_config = config, context._deployment_config.user_config
+        self._args, user_config = config, replica_user_config()
         config = self._configured(user_config)
         spec = config.engine_spec()
         if spec.speculation:

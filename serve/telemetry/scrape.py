@@ -5,15 +5,13 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-import ray
 from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve._private.constants import SERVE_NAMESPACE
 
-from cluster.ray_internals import replica_prefix, serve_actors
+from cluster.ray_internals import call_in_actor, replica_prefix, serve_actor, serve_actors
 
 _SECONDS = 3.0
 _labels: dict[str, str] = {}
@@ -47,8 +45,8 @@ class _Merged(Collector):
 async def _ask(name: str) -> list[Metric]:
     with contextlib.suppress(RayError, TimeoutError, ValueError):
         async with asyncio.timeout(_SECONDS):
-            actor: Any = await asyncio.to_thread(ray.get_actor, name, SERVE_NAMESPACE)
-            return list(await actor.__ray_call__.remote(own_metrics))
+            actor = await asyncio.to_thread(serve_actor, name)
+            return list(await call_in_actor(actor, own_metrics))
     return []
 
 

@@ -10,6 +10,7 @@ from ray import serve
 from ray.serve.schema import ServeDeploySchema
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from cluster import ray_internals
 from cluster.kuberay import MANAGED_LABEL
 from cluster.live.controller import start_serve
 from serve.bench.ports import free_port
@@ -43,7 +44,8 @@ def deploy(nodes):
         app = {"name": "chat", "import_path": "tests.e2e.sitters:build", "args": args}
         http = {"host": "127.0.0.1", "port": free_port()}
         schema = ServeDeploySchema(applications=[app], http_options=http, proxy_location="Disabled")
-        start_serve(schema, read_args(args)[0].demands()).deploy_apps(schema, _blocking=False)
+        start_serve(schema, read_args(args)[0].demands())
+        ray_internals.deploy(schema)
         eventually(lambda: serve.status().applications["chat"].status == "RUNNING", 120)
 
     yield deploy

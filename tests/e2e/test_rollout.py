@@ -10,7 +10,8 @@ import pytest
 import ray
 import yaml
 
-from cluster.live.inventory import deployed_configs, serve_details
+from cluster.live.inventory import deployed_configs
+from cluster.ray_internals import serve_details
 from serve.bench.ports import free_port
 from tests.clusters import ray_cluster, replicas, stream_text, streaming_load
 from tests.servers import BIN, eventually, paceline, samples

@@ -7,7 +7,7 @@ import pytest
 from ray.serve.schema import ServeApplicationSchema
 
 from cluster.autoscaling import LOAD, follow_load
-from cluster.rollout.apply import release_of
+from cluster.ray_internals import release_of
 from cluster.rollout.journal import Journal
 from cluster.rollout.verdict import Standard, poor_acceptance, poor_latency
 from drafting.fleet.windows import Evidence, Ledger

@@ -9,7 +9,8 @@ from cluster.live.inspection import (
     node_faults,
     packing_faults,
 )
-from cluster.live.inventory import Survey, deployed_configs, serve_details, survey
+from cluster.live.inventory import Survey, deployed_configs, survey
+from cluster.ray_internals import serve_details
 from drafting.errors import Fault
 from serve.config.file import App, ConfigFile, live_app
 

@@ -12,10 +12,11 @@ from dataclasses import replace
 import numpy as np
 import psutil
 
-from cluster.live.local import LOCAL_ENVIRONMENT, local_ray
+from cluster.live.local import local_ray
 from drafting import Step, Tuner
 from drafting.counts import Totals
 from drafting.engine.scheduling.recorder import Recorder
+from drafting.environment import LOCAL_ENVIRONMENT
 from drafting.fleet.fleet import Replica, Report
 
 LENGTHS = (0, 1, 2, 3, 4, 5, 6, 7)

@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import Any
 
 from cluster.accelerators import Accelerator
-from cluster.placement.options import PACKING
+from drafting.environment import pod_environment
 
 MANAGED_LABEL = "paceline-rayservice"
 SERVE_PORT = 8000
@@ -148,17 +148,7 @@ def _probe(path: str, port: int, failures: int) -> dict[str, Any]:
 
 
 def _environment(service: Service) -> list[dict[str, Any]]:
-    values = {
-        "HF_HOME": f"{_MODELS}/huggingface",
-        "VLLM_CACHE_ROOT": f"{_MODELS}/vllm",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        PACKING: "1",
-        "RAY_SERVE_ENABLE_HA_PROXY": "1",
-        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-        # Each outlasts the one before: the replica, the proxy, the node, and the pod.
-        "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(service.drain_s + 30),
-        "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(service.drain_s + 45),
-    }
+    values = pod_environment(_MODELS, service.drain_s)
     plain: list[dict[str, Any]] = [{"name": name, "value": text} for name, text in values.items()]
     return plain + [
         {

@@ -14,7 +14,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 from cluster.ray_internals import serve_details
-from serve.config.preflight import CHECKED
+from drafting.environment import CHECKED
 from tests.servers import ROOT
 
 _SMALL = {"object_store_memory": 100 << 20}

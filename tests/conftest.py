@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from cluster.live.local import LOCAL_ENVIRONMENT
-from drafting.engine.process import QUIET_ENVIRONMENT
+from drafting.environment import LOCAL_ENVIRONMENT, QUIET_ENVIRONMENT
 
 # Ray's dashboard asks the clouds' metadata addresses where it is, unless this file is in the home
 # folder. Tests get a home of their own, and keep the real one's caches.

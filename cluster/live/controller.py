@@ -8,8 +8,8 @@ from ray.serve.config import gRPCOptions
 from ray.serve.schema import ServeDeploySchema
 
 from cluster.placement.capacity import Demand
-from cluster.placement.options import PACKING
 from cluster.ray_internals import serve_runs
+from drafting.environment import PACKING
 from drafting.errors import PacelineError
 
 

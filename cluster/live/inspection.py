@@ -13,9 +13,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from cluster.kuberay import MANAGED_LABEL
 from cluster.live.inventory import node_name
 from cluster.placement.capacity import Demand, Node
-from cluster.placement.options import PACKING
 from cluster.ray_internals import controller_flag, serve_runs
 from drafting.engine.versions import SUPPORTED_VLLM
+from drafting.environment import PACKING
 from drafting.errors import Fault
 
 _MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")

@@ -5,16 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-LOCAL_ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address becomes 127.0.0.1
-    "REPORTER_UPDATE_INTERVAL_MS": "30000",
-    "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "2",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
-"""Ray reads these as it is imported, so they must be set before."""
-
 _OBJECT_STORE_BYTES = 256 << 20  # only small messages pass through it
 # One node has nobody to keep up to date, and on a CPU each wake-up of Ray's stalls the model.
 _LEISURELY = {

@@ -1,5 +1,6 @@
 """Which replica takes which GPUs."""
 
-from cluster.placement.options import PACKING, actor_options, placement_options, require_room
+from cluster.placement.options import actor_options, placement_options, require_room
+from drafting.environment import PACKING
 
 __all__ = ["PACKING", "actor_options", "placement_options", "require_room"]

@@ -5,9 +5,6 @@ from typing import Any
 
 from cluster.placement.capacity import CPU_RESERVATION, Demand, Node, lay_out
 
-PACKING = "RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY"
-"""Read by Serve's controller. Without it, small replicas are spread and break up free nodes."""
-
 
 def actor_options(demand: Demand) -> dict[str, Any]:
     """One actor holds all of a replica's GPUs, which keeps them on one node. Under pipeline

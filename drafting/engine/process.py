@@ -7,9 +7,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from drafting.environment import PARSER_PLATFORM, QUIET_ENVIRONMENT
 from drafting.errors import Fault
-
-QUIET_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def plain_vllm_command(options: Mapping[str, Any]) -> list[str]:
@@ -20,8 +19,7 @@ def plain_vllm_command(options: Mapping[str, Any]) -> list[str]:
 def option_faults(options: Mapping[str, Any]) -> list[Fault]:
     """What vLLM's argument parser refuses."""
     command = [sys.executable, "-P", "-m", "drafting.engine", "check", json.dumps(options)]
-    # The parser needs some platform, and a head node with a ROCm build has no GPU to find.
-    environ = {**os.environ, **QUIET_ENVIRONMENT, "VLLM_TARGET_DEVICE": "cpu"}
+    environ = os.environ | QUIET_ENVIRONMENT | PARSER_PLATFORM
     done = subprocess.run(command, env=environ, capture_output=True, text=True, check=False)
     if done.returncode:
         cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]

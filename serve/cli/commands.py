@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 from cluster.haproxy import haproxy_environment
-from cluster.live.local import LOCAL_ENVIRONMENT
-from drafting.engine.process import QUIET_ENVIRONMENT
+from drafting.environment import LOCAL_ENVIRONMENT, QUIET_ENVIRONMENT, QUIET_RAY
 from drafting.errors import PacelineError
 from serve.cli.shared.output import complain, say
 
@@ -38,7 +37,7 @@ def run_command_line() -> None:
 @app.callback()
 def _set_environment(context: typer.Context) -> None:
     joins_a_cluster = context.invoked_subcommand in ("plan", "rollout")
-    local = {"RAY_USAGE_STATS_ENABLED": "0"} if joins_a_cluster else LOCAL_ENVIRONMENT
+    local = QUIET_RAY if joins_a_cluster else LOCAL_ENVIRONMENT
     os.environ.update(QUIET_ENVIRONMENT | local | haproxy_environment(os.environ))
 
 

@@ -21,12 +21,12 @@ from cluster.live.controller import start_serve
 from cluster.live.local import local_ray
 from cluster.placement.options import require_room
 from cluster.ray_internals import delete_apps, deploy, running_replicas
+from drafting.environment import CHECKED
 from drafting.errors import PacelineError
 from serve.cli.check import check_file, check_options
 from serve.cli.shared.output import complain, out, say
 from serve.cli.shared.ray_logs import RayLogs
 from serve.config.file import ConfigFile
-from serve.config.preflight import CHECKED
 from serve.http.client import answers
 
 _RESTARTS = 3

@@ -11,9 +11,6 @@ from drafting.engine.versions import installed_vllm, version_faults
 from drafting.errors import Fault
 from serve.config.schema import Config
 
-CHECKED = "PACELINE_CONFIG_CHECKED"
-"""Set by `paceline run` for the Ray that it starts, which then need not check again."""
-
 
 def drafting_faults(config: Config, offline: bool) -> list[Fault]:
     """Whether the target, the drafter and the hardware suit each other."""

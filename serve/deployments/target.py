@@ -18,8 +18,8 @@ from drafting.engine.cpu.environment import cpu_environment, usable_cores
 from drafting.engine.cpu.preload import loading_vllm
 from drafting.engine.generations import follow_generations
 from drafting.engine.options import paceline_options
-from drafting.engine.process import QUIET_ENVIRONMENT
 from drafting.engine.versions import installed_vllm, version_faults
+from drafting.environment import BOUND_CORES, QUIET_ENVIRONMENT
 from drafting.errors import NOTE_PREFIX, START_FAILED, PacelineError, raise_errors
 from drafting.fleet.messages import Replica
 from serve.config.overrides import with_user_config
@@ -63,7 +63,7 @@ async def _prepare_cpu(config: Config, options: dict[str, Any]) -> AbstractConte
     options.update(chosen)
     devices = config.engine_spec().devices
     os.environ.update(cpu_environment(options, os.environ, usable_cores(), devices, slot, slots))
-    holds_the_model = "VLLM_CPU_OMP_THREADS_BIND" not in os.environ
+    holds_the_model = BOUND_CORES not in os.environ
     return loading_vllm(engine_too=holds_the_model and options["enforce_eager"] is True)
 
 

@@ -7,10 +7,10 @@ from cluster.placement.options import require_room
 from drafting.engine.cpu.environment import cpu_environment
 from drafting.engine.options import merge_dotted, paceline_options
 from drafting.engine.versions import version_faults
+from drafting.environment import CHECKED
 from drafting.errors import PacelineError
 from serve.app import build
 from serve.config.file import read_config_file
-from serve.config.preflight import CHECKED
 from serve.config.validation import read_args
 from tests.servers import ROOT
 

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from drafting import environment as env
+
 # With more cores than this, one can be left to the scheduler and the API server.
 _CROWDED_CORES = 4
 
@@ -63,30 +65,22 @@ def cpu_environment(
     slots: int = 1,
 ) -> dict[str, str]:
     """Variables for an engine of `devices` workers, on share `slot` of `slots` of the cores."""
-    wanted = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # the weights go on huge pages
-    if options.get("enforce_eager"):
-        wanted["TORCH_COMPILE_DISABLE"] = "1"  # vLLM's sampler compiles even in eager mode
+    wanted = env.HUGE_PAGES | (env.NO_COMPILING if options.get("enforce_eager") else {})
     added = {name: value for name, value in wanted.items() if name not in environ}
 
-    preloaded, openmp = environ.get("LD_PRELOAD", ""), Path(sys.prefix, "lib", "libiomp5.so")
+    preloaded, openmp = environ.get(env.PRELOAD, ""), Path(sys.prefix, "lib", "libiomp5.so")
     if openmp.exists() and "omp" not in preloaded:
-        added["LD_PRELOAD"] = f"{openmp} {preloaded}".strip()
-    if "VLLM_CPU_OMP_THREADS_BIND" in environ:
+        added[env.PRELOAD] = f"{openmp} {preloaded}".strip()
+    if env.BOUND_CORES in environ:
         return added
 
     share = _split(cores, slots)[slot % slots]
     if devices == 1 and len(share) <= _CROWDED_CORES:
         # A separate worker process would have the scheduler spin on a core that the model needs.
-        return added | {
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-            "OMP_NUM_THREADS": str(len(share)),
-            "KMP_BLOCKTIME": "5",
-            "KMP_TPAUSE": "0",
-            # After a fork, Intel's OpenMP would bind every replica to the same first cores.
-            "KMP_AFFINITY": environ.get("KMP_AFFINITY", "none"),
-        }
+        affinity = {env.AFFINITY: environ.get(env.AFFINITY, "none")}
+        return added | env.NO_WORKER_PROCESS | env.unbound_threads(len(share)) | affinity
     groups = _split(share[1:] if len(share) > _CROWDED_CORES * devices else share, devices)
-    return added | {"VLLM_CPU_OMP_THREADS_BIND": "|".join(",".join(map(str, g)) for g in groups)}
+    return added | {env.BOUND_CORES: "|".join(",".join(map(str, g)) for g in groups)}
 
 
 def _split(cores: list[int], parts: int) -> list[list[int]]:

@@ -18,7 +18,7 @@ from typing import IO
 from drafting.engine.cpu.defaults import cpu_options
 from drafting.engine.cpu.environment import cpu_environment, usable_cores
 from drafting.engine.options import drafter_options
-from drafting.engine.process import QUIET_ENVIRONMENT
+from drafting.environment import BOUND_CORES, NO_WORKER_PROCESS, QUIET_ENVIRONMENT
 from drafting.errors import NOTE_PREFIX
 from drafting.fleet.status import DrafterLoad
 from drafting.remote.protocol import Endpoint
@@ -50,8 +50,8 @@ class DrafterProcess:
             "host": host,
             "reports": writing,
         }
-        if "VLLM_CPU_OMP_THREADS_BIND" not in environ:  # binding needs a worker process
-            environ = {**environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        if BOUND_CORES not in environ:
+            environ = {**environ, **NO_WORKER_PROCESS}
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "drafting.engine", "draft", json.dumps(job)],
             env=environ,

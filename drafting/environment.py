@@ -1,0 +1,69 @@
+"""Every environment variable that Paceline sets, and why."""
+
+# Every command and engine
+
+QUIET_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+QUIET_RAY = {"RAY_USAGE_STATS_ENABLED": "0"}
+
+# A Ray of Paceline's own, on this machine
+
+LOCAL_ENVIRONMENT = QUIET_RAY | {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address becomes 127.0.0.1
+    "REPORTER_UPDATE_INTERVAL_MS": "30000",
+    "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "2",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+"""Ray reads these as it is imported, so they must be set before."""
+
+CHECKED = "PACELINE_CONFIG_CHECKED"
+"""Set by `paceline run` for the Ray that it starts, which then need not check again."""
+
+# Serve's controller and proxies
+
+PACKING = "RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY"
+"""Without it, small replicas are spread and break up free nodes."""
+
+HAPROXY = "RAY_SERVE_ENABLE_HA_PROXY"
+HAPROXY_BINARY = "RAY_SERVE_HAPROXY_BINARY_PATH"
+WITH_HAPROXY = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
+
+
+def pod_environment(models: str, drain_s: int) -> dict[str, str]:
+    """On Kubernetes, with downloads and compiled models under `models`."""
+    return {
+        "HF_HOME": f"{models}/huggingface",
+        "VLLM_CACHE_ROOT": f"{models}/vllm",
+        **QUIET_RAY,
+        PACKING: "1",
+        HAPROXY: "1",
+        **WITH_HAPROXY,
+        # Each outlasts the one before: the replica, the proxy, the node, and the pod.
+        "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(drain_s + 30),
+        "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(drain_s + 45),
+    }
+
+
+# Engines
+
+PARSER_PLATFORM = {"VLLM_TARGET_DEVICE": "cpu"}
+"""vLLM's parser needs some platform, and a head node with a ROCm build has no GPU to find."""
+
+NO_WORKER_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
+# Engines on a CPU
+
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # for the weights
+NO_COMPILING = {"TORCH_COMPILE_DISABLE": "1"}  # vLLM's sampler compiles even in eager mode
+PRELOAD = "LD_PRELOAD"  # for Intel's OpenMP
+
+BOUND_CORES = "VLLM_CPU_OMP_THREADS_BIND"
+"""Each worker's cores. Binding needs a worker process."""
+
+AFFINITY = "KMP_AFFINITY"
+"""Set to none. After a fork, Intel's OpenMP would bind every replica to the same first cores."""
+
+
+def unbound_threads(count: int) -> dict[str, str]:
+    """They soon stop spinning, since they share their cores with the scheduler."""
+    return {"OMP_NUM_THREADS": str(count), "KMP_BLOCKTIME": "5", "KMP_TPAUSE": "0"}

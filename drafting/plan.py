@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
+import msgspec
+
 BATCH_GRID = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _EDGES = [(low * high) ** 0.5 for low, high in pairwise(BATCH_GRID)]
 
@@ -80,12 +82,10 @@ class Plan:
             ages = ((k, at - previous._age) for k, at in previous._probed_at.items())
             self._probed_at = {k: at for k, at in ages if at > -_REPORT_LAG_STEPS}
 
-    def to_wire(self) -> list[Any]:
-        bands = [[band.k, [list(probe) for probe in band.probes]] for band in self.bands]
-        return [bands, self.max_batch_size, self.since_probe, self.probe_steps, [*self.probing]]
+    def to_wire(self) -> dict[str, Any]:
+        wire: dict[str, Any] = msgspec.to_builtins(self)
+        return wire
 
     @classmethod
-    def from_wire(cls, wire: list[Any]) -> Self:
-        table, limit, since_probe, probe_steps, probing = wire
-        bands = tuple(Band(k, tuple(map(Probe._make, probes))) for k, probes in table)
-        return cls(bands, limit, since_probe, probe_steps, [*probing])
+    def from_wire(cls, wire: dict[str, Any]) -> Self:
+        return msgspec.convert(wire, cls)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,6 +21,7 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from drafting.engine.arguments import Arguments
+from drafting.engine.scheduling.factory import Instructions
 from drafting.engine.self_test import exercise, self_test
 from drafting.engine.support.limits import why_k_is_held
 from drafting.plan import Plan
@@ -77,9 +77,9 @@ class Engine:
 
     async def exchange(self, plan: Plan | None, drafters: Sequence[Endpoint] = ()) -> list[Step]:
         """Hand the scheduler a plan and take its steps. It answers when its current step ends."""
-        wire = plan.to_wire() if plan else None, [astuple(endpoint) for endpoint in drafters]
-        ranks = await self.client.engine_core.call_utility_all_async("paceline_exchange", *wire)
-        return [Step(*fields) for steps in ranks for fields in steps]
+        sent = Instructions(plan, tuple(drafters))
+        ranks = await self.client.engine_core.call_utility_all_async("paceline_exchange", sent)
+        return [Step(**fields) for steps in ranks for fields in steps]
 
     async def warm_up(self, prove: bool = False) -> None:
         """Run the paths that compile on first use, so that no user and no measurement pays."""

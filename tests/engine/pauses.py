@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from drafting import Plan, Step
+from drafting import Plan
 from tests.engine.scenario import RESULT, start
 
 K = 4
@@ -40,7 +40,7 @@ class Session:
                 self.drafts += [list(r.spec_token_ids) for r in self.scheduler.running]
 
     def counts(self):
-        steps = [Step(*fields) for fields in self.steps + self.scheduler.exchange(None)]
+        steps = self.steps + self.scheduler.exchange(None)
         self.steps = []
         return [sum(sum(getattr(s, kind)) for s in steps) for kind in ("accepted", "drafted")]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from drafting import Plan, Step
+from drafting import Plan
 from drafting.counts import Totals
 from drafting.engine.cpu.environment import cpu_environment, usable_cores
 from drafting.engine.drafter.process import DrafterProcess
@@ -102,7 +102,7 @@ def main(args, runner, samples=0):
     greedy = {"temperature": 0, "max_tokens": 48}
     result = {"tokens": generate(engine, [(prompt, greedy) for prompt in prompts()])}
 
-    steps = [Step(*fields) for fields in scheduler.exchange(None)]
+    steps = scheduler.exchange(None)
     overall = Totals.of(steps).overall
     metrics = {metric.name.removeprefix("vllm:"): metric for metric in engine.get_metrics()}
     result |= {
@@ -122,7 +122,7 @@ def main(args, runner, samples=0):
         sampled = {"temperature": 1, "top_k": 3, "max_tokens": 4}
         seeds = range(samples * bool(overall.drafted), samples * (1 + bool(overall.drafted)))
         result["samples"] = generate(engine, [([5, 6, 7], sampled | {"seed": s}) for s in seeds])
-        tally = Totals.of(Step(*fields) for fields in scheduler.exchange(None)).overall
+        tally = Totals.of(scheduler.exchange(None)).overall
         result["sampled_drafts"] = [sum(tally.accepted), sum(tally.drafted)]
     print("\n" + RESULT + json.dumps(result), flush=True)
     engine.engine_core.shutdown()

@@ -15,7 +15,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu import cudagraph_utils
 
-from drafting import Plan, Step
+from drafting import Plan
 from drafting.engine.arguments import Arguments
 from drafting.engine.options import paceline_options
 from drafting.engine.scheduling.factory import create_scheduler
@@ -121,7 +121,7 @@ class Pipeline:
                 self.queue.append(self.scheduler.schedule())
             if self.queue:
                 self.finish(self.queue.popleft())
-        return [Step(*fields) for fields in self.scheduler.exchange(None)]
+        return self.scheduler.exchange(None)
 
     def finish(self, scheduled):
         names, drafts = list(scheduled.num_scheduled_tokens), scheduled.scheduled_spec_decode_tokens

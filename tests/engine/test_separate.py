@@ -19,7 +19,7 @@ import torch._dynamo
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from drafting import Plan, Step
+from drafting import Plan
 from drafting.engine.drafter.process import DrafterProcess
 from drafting.remote import protocol
 from drafting.remote.protocol import Ask, Commit, Draft, Drafts, Hello, Reader
@@ -59,7 +59,7 @@ class Target:
         self.outputs = self.engine.step()
         steps = self.scheduler.exchange(Plan.fixed(self.k), self.endpoints)
         self.remote.patience.floor_seconds = 0.25  # a busy test machine is not a slow drafter
-        self.drafted += sum(sum(Step(*fields).drafted) for fields in steps)
+        self.drafted += sum(sum(step.drafted) for step in steps)
         return True
 
     def add(self, prompt=(5, 6, 7), **sampling):

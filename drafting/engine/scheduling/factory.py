@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import msgspec
 from vllm.v1.engine.core import EngineCore
 
 from drafting.engine.options import OUTSIDE_DRAFTS
@@ -11,9 +12,16 @@ from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
 
 
-def _exchange(core: Any, plan: list[Any] | None, drafters: list[list[Any]]) -> Any:
-    endpoints = [Endpoint(*fields) for fields in drafters]
-    return core.scheduler.exchange(Plan.from_wire(plan) if plan else None, endpoints)
+class Instructions(msgspec.Struct):
+    """From a replica to its engine. vLLM's utility channel rebuilds an argument of this type."""
+
+    plan: Plan | None
+    drafters: tuple[Endpoint, ...]
+
+
+def _exchange(core: Any, instructions: Instructions) -> Any:
+    steps = core.scheduler.exchange(instructions.plan, instructions.drafters)
+    return msgspec.to_builtins(steps, builtin_types=[bytes])
 
 
 def create_scheduler(*, vllm_config: Any, **kwargs: Any) -> PacedScheduler:

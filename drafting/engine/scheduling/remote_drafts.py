@@ -11,6 +11,7 @@ from drafting.engine.scheduling.scheduler import PacedScheduler
 from drafting.plan import Plan
 from drafting.remote.client import RemoteDrafts
 from drafting.remote.protocol import Endpoint
+from drafting.step import Step
 
 logger = init_logger("vllm.paceline")
 
@@ -23,9 +24,7 @@ class SeparateScheduler(PacedScheduler):
         super().__init__(*args, **kwargs)
         self.remote = RemoteDrafts(self.vllm_config.model_config.get_vocab_size())
 
-    def exchange(
-        self, plan: Plan | None, drafters: Sequence[Endpoint] = ()
-    ) -> list[tuple[Any, ...]]:
+    def exchange(self, plan: Plan | None, drafters: Sequence[Endpoint] = ()) -> list[Step]:
         if plan:
             tuned = any(band.probes for band in plan.bands)
             self.remote.wait_at_least(0 if tuned else _FIXED_K_WAIT_SECONDS)

@@ -1,15 +1,19 @@
-"""What speculation did for one traced request. It leaves the engine as a line of text."""
+"""What speculation did for one traced request. It leaves the engine in a trace header.
 
-from dataclasses import dataclass, field
+vLLM's `per_request_spec_decode_metrics` cannot replace it. That adds a field to every user's
+response, has neither K nor the wait for drafters, and comes only with a request that the engine
+itself ends: not with one that is cancelled, or that meets a stop string.
+"""
+
+import msgspec
 
 
-@dataclass(slots=True)
-class RequestTally:
+class RequestTally(msgspec.Struct):
     drafted: int = 0
     accepted: int = 0
     waited: float = 0.0
     """Seconds that its steps waited for separate drafters."""
-    rounds_by_k: dict[int, int] = field(default_factory=dict)
+    rounds_by_k: dict[int, int] = {}
 
     def add(self, k: int, drafted: int, accepted: int, waited: float) -> None:
         self.drafted += drafted
@@ -23,11 +27,8 @@ class RequestTally:
         return max(self.rounds_by_k, key=self.rounds_by_k.__getitem__, default=0)
 
     def to_text(self) -> str:
-        return f"{self.drafted} {self.accepted} {self.waited:.6f} {self.k}"
+        return msgspec.json.encode(self).decode()
 
     @classmethod
     def from_text(cls, text: str) -> "RequestTally":
-        if not text:
-            return cls()
-        drafted, accepted, waited, k = text.split()
-        return cls(int(drafted), int(accepted), float(waited), {int(k): 1})
+        return msgspec.json.decode(text or "{}", type=cls)

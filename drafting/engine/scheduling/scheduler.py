@@ -5,8 +5,6 @@ vLLM's own utility channel, which the engine serves between steps.
 """
 
 from collections.abc import Sequence
-from dataclasses import fields
-from operator import attrgetter
 from typing import Any
 
 from vllm.logger import init_logger
@@ -22,7 +20,6 @@ from drafting.remote.protocol import Endpoint
 from drafting.step import Step
 
 logger = init_logger("vllm.paceline")
-_as_tuple = attrgetter(*(field.name for field in fields(Step)))
 
 
 class _PlanLookup:
@@ -43,15 +40,13 @@ class PacedScheduler(Scheduler):
         live = self.num_spec_tokens and not why_k_is_held(self.vllm_config)
         self.dynamic_sd_lookup = _PlanLookup(self.recorder, self.num_spec_tokens) if live else None
 
-    def exchange(
-        self, plan: Plan | None, drafters: Sequence[Endpoint] = ()
-    ) -> list[tuple[Any, ...]]:
+    def exchange(self, plan: Plan | None, drafters: Sequence[Endpoint] = ()) -> list[Step]:
         """Follow a new plan, and hand over the steps recorded since the last call."""
         if plan:
             self.recorder.follow(plan)
             wanted = plan.max_batch_size or self._admission_limit
             self.max_num_active_reqs: int = min(wanted, self._admission_limit)
-        return list(map(_as_tuple, self.recorder.take()))
+        return self.recorder.take()
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         output = super().schedule(*args, **kwargs)

@@ -6,30 +6,12 @@ from typing import Any
 
 from drafting.checks.checkpoint import Checkpoint, UnreachableError, read_checkpoint
 from drafting.checks.pairing import native_mtp_faults, pairing_faults
-from drafting.engine.options import merge_dotted
+from drafting.engine.support.backends import rocm_backend_faults
+from drafting.engine.support.limits import hybrid_faults, speculation_faults
 from drafting.engine.support.pipeline import staged_model_faults
-from drafting.errors import Fault, PacelineError, suggest
+from drafting.errors import Fault, PacelineError
 from drafting.spec import DrafterSpec, EngineSpec
 
-ROCM_ATTENTION_BACKENDS = (
-    "TRITON_ATTN",
-    "ROCM_ATTN",
-    "ROCM_AITER_FA",
-    "ROCM_AITER_UNIFIED_ATTN",
-    "ROCM_SEGMENTED_ATTN",
-    "ROCM_AITER_MLA",
-    "ROCM_AITER_MLA_SPARSE",
-    "ROCM_AITER_TRITON_MLA",
-    "ROCM_FLASHMLA_SPARSE_DSV4",
-    "TRITON_ATTN_DIFFKV",
-    "TRITON_MLA",
-    "TRITON_MSA",
-    "MINIMAX_M3_SPARSE",
-    "FLEX_ATTENTION",
-    "TURBOQUANT",
-    "ULTRAQUANT",
-    "CUSTOM",
-)
 _NEEDS_FILES = {
     "target.model": "head counts, and whether the weights fit in memory",
     "drafter": "tokenizers, hidden size, target layers, the checkpoint's method, MTP weights, "
@@ -48,60 +30,8 @@ class Hardware:
 def setting_faults(spec: EngineSpec, hardware: Hardware) -> Iterator[Fault]:
     """What shows without any model's files."""
     if hardware.rocm:
-        yield from _backend_faults(spec)
-    if not (drafter := spec.speculation):
-        return
-
-    def warning(key: str, message: str) -> Fault:
-        return Fault(key, message, "warning")
-
-    yield warning("drafter", "under speculation, vLLM answers 400 to `min_p` and `logit_bias`")
-    if drafter.method in ("draft_model", "mtp") and not drafter.separate:
-        marks = ("eagle-", "eagle3", "dflash", "dspark")
-        if mark := next((m for m in marks if m in (drafter.model or spec.model).lower()), None):
-            yield Fault(
-                "drafter.model" if drafter.model else "target.model",
-                f"vLLM takes {mark!r} in this name to mean that method, whatever drafter.method "
-                "says; correct the method, or rename the folder",
-            )
-    if drafter.method == "dspark" and spec.on_cpu:
-        yield warning("drafter.method", "DSpark needs vLLM's V2 model runner, and so a GPU")
-    if spec.is_synthetic:
-        key = "drafter.speculative_args.rejection_sample_method"
-        yield warning(key, "synthetic acceptance returns wrong tokens; never serve users with it")
-    if drafter.speculative_args.get("enable_adaptive_verification"):
-        key = "drafter.speculative_args.enable_adaptive_verification"
-        yield warning(key, "trimmed drafts count as rejected, so the tuner may choose too low a K")
-    if spec.whole_number("data_parallel_size", 1) > 1:
-        key = "target.engine_args.data_parallel_size"
-        yield warning(
-            key, f"K will be held at {drafter.max_k}; use target.replicas to have it tuned"
-        )
-    if not spec.on_cpu and spec.max_num_seqs < len(drafter.lengths):
-        yield warning(
-            "target.engine_args.max_num_seqs",
-            f"vLLM captures graphs for at most {spec.max_num_seqs} of the {len(drafter.lengths)} K "
-            "values; raise it, or offer fewer in autotune.lengths",
-        )
-
-
-def _backend_faults(spec: EngineSpec) -> Iterator[Fault]:
-    try:
-        args = merge_dotted(spec.engine_args)
-    except (ValueError, TypeError, AttributeError):
-        return  # reported with vLLM's other options
-    nested = args.get("attention_config")
-    drafter = spec.speculation.speculative_args if spec.speculation else {}
-    chosen = {
-        "target.engine_args.attention_backend": args.get("attention_backend"),
-        "target.engine_args.attention_config": isinstance(nested, dict) and nested.get("backend"),
-        "drafter.speculative_args.attention_backend": drafter.get("attention_backend"),
-    }
-    for key, backend in chosen.items():
-        if backend and str(backend).upper() not in (*ROCM_ATTENTION_BACKENDS, "AUTO"):
-            foreign = str(backend).upper().startswith(("FLASH", "CUTLASS", "CPU", "XPU"))
-            cure = "use TRITON_ATTN" if foreign else suggest(backend, ROCM_ATTENTION_BACKENDS)
-            yield Fault(key, f"the attention backend {backend} does not exist on ROCm; {cure}")
+        yield from rocm_backend_faults(spec)
+    yield from speculation_faults(spec)
 
 
 def model_faults(
@@ -137,7 +67,7 @@ def model_faults(
         faults += _head_faults(drafter, size, ", or choose another drafter")
     faults += staged_model_faults(spec, target, drafter)
     if drafting and target:
-        faults += _hybrid_faults(spec, target)
+        faults += hybrid_faults(spec, target)
         if drafter:
             length = spec.whole_number("max_model_len", 0) or None
             faults += pairing_faults(target, drafter, drafting, length)
@@ -194,21 +124,3 @@ def _memory_faults(
             f"the weights take {weights / _GIB:,.0f} GiB and cannot fit the {gpus * each:,.0f} GiB "
             f"of memory usable on {gpus} x {hardware.name}; use {enough} GPUs or a quantised model",
         )
-
-
-def _hybrid_faults(spec: EngineSpec, target: Checkpoint) -> Iterator[Fault]:
-    if not spec.on_cpu or not spec.speculation:
-        return
-    if "linear_attention" not in str(target.get("layer_types")):
-        return
-    why = "on a CPU, vLLM gives a hybrid model wrong tokens whenever a draft is shorter than K"
-    if spec.speculation.method == "ngram" or spec.speculation.separate:
-        yield Fault(
-            "drafter", f"{why}, as these drafts often are; use colocated mtp, or no drafter"
-        )
-    else:
-        note = f"{why}, so K will be held at {spec.speculation.max_k}; avoid structured output too"
-        yield Fault("drafter", note, "warning")
-    if spec.engine_args.get("enable_prefix_caching") is not False:
-        key = "target.engine_args.enable_prefix_caching"
-        yield Fault(key, "a hybrid model cannot speculate with it on a CPU; set it to false")

@@ -9,26 +9,11 @@ from typing import Any
 import yaml
 
 from drafting.engine.options import merge_dotted
+from drafting.engine.support import flags
 from drafting.errors import PacelineError, raise_errors
 from serve.config.file import IMPORT_PATH
 from serve.config.validation import fold_key, read_args
 
-_SHORT = {
-    "tp": "tensor_parallel_size",
-    "pp": "pipeline_parallel_size",
-    "dp": "data_parallel_size",
-    "ep": "enable_expert_parallel",
-    "dcp": "decode_context_parallel_size",
-    "pcp": "prefill_context_parallel_size",
-    "asc": "api_server_count",
-    "q": "quantization",
-    "o": "optimization_level",
-    "cc": "compilation_config",
-    "sc": "speculative_config",
-    "ac": "attention_config",
-}
-_HTTP = ("host", "port", "root_path", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs")
-_SECRET_OPTIONS = {"api_key": "VLLM_API_KEY", "hf_token": "HF_TOKEN"}
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS?|HEADERS)(_|$)", re.I)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 _OPTION = re.compile(r"--?[A-Za-z]")
@@ -49,9 +34,9 @@ def convert(command: str, accelerator: str | None) -> tuple[str, list[str]]:
             continue
         del env[name]
     options = _options(words)
-    for key in _SECRET_OPTIONS.keys() & options.keys():
+    for key in flags.SECRET_OPTIONS.keys() & options.keys():
         del options[key]
-        notes.append(f"{key} is left out, since Ray logs configs; set {_SECRET_OPTIONS[key]}")
+        notes.append(f"{key} is left out, since Ray logs configs; set {flags.SECRET_OPTIONS[key]}")
     plain = [value for value in (*env.values(), *options.values()) if isinstance(value, str)]
     if shell := re.search(r"\$[{(]?\w+[})]?|`.*", " ".join(plain)):
         raise PacelineError(
@@ -60,9 +45,11 @@ def convert(command: str, accelerator: str | None) -> tuple[str, list[str]]:
     if "model" not in options:
         raise PacelineError(f"--from-vllm: no model comes right after `vllm serve`; {_EXAMPLE}")
 
-    http = {"host": "127.0.0.1", "port": 8000} | {k: options.pop(k) for k in _HTTP if k in options}
-    on_cpu = any(name.startswith("VLLM_CPU_") for name in env)
-    drafter = _drafter(options, notes)
+    http = {"host": "127.0.0.1", "port": 8000} | {
+        k: options.pop(k) for k in flags.HTTP_OPTIONS if k in options
+    }
+    on_cpu = any(name.startswith(flags.CPU_VARIABLES) for name in env)
+    drafter = flags.take_drafter(options, notes)
     args = {
         "target": {
             "model": str(options.pop("model")),
@@ -101,9 +88,7 @@ def _split(command: str) -> tuple[dict[str, str], list[str]]:
     for index, word in enumerate(words):
         if match := _ASSIGNMENT.fullmatch(word):
             env[match[1]] = match[2]
-        elif (word == "serve" and index and words[index - 1].endswith("vllm")) or word.startswith(
-            "vllm.entrypoints."
-        ):
+        elif flags.starts_the_server(words[index - 1] if index else "", word):
             rest = words[index + 1 :]
             end = next((n for n, w in enumerate(rest) if re.fullmatch(r"[;&|>]+", w)), len(rest))
             if end < len(rest) and ">" in rest[end] and rest[end - 1] == "2":
@@ -118,7 +103,7 @@ def _options(words: list[str]) -> dict[str, Any]:
         if _OPTION.match(word):
             flag, equals, value = re.sub(r"^-O(\d)$", r"-O=\1", word).partition("=")
             head, dot, rest = fold_key(flag).partition(".")
-            name = head if flag.startswith("--") else _SHORT.get(head, head)
+            name = head if flag.startswith("--") else flags.SHORT_FLAGS.get(head, head)
             groups.append((name + dot + rest, [value] if equals else []))
         else:
             groups[-1][1].append(word)
@@ -152,31 +137,3 @@ def _value(key: str, text: str) -> Any:
         return os.path.expanduser(text)
     # A name or a revision may look like a number.
     return text if key.endswith(("model", "name", "revision")) else value
-
-
-def _drafter(options: dict[str, Any], notes: list[str]) -> dict[str, Any] | None:
-    given = options.pop("speculative_config", {})
-    if not isinstance(given, dict):
-        raise PacelineError("--from-vllm: --speculative-config is not a JSON object; check it")
-    short = {
-        "spec_method": "method",
-        "spec_model": "model",
-        "spec_tokens": "num_speculative_tokens",
-    }
-    given |= {name: options.pop(key) for key, name in short.items() if key in options}
-    if not given:
-        return None
-    if given.pop("num_speculative_tokens_per_batch_size", None):
-        notes.append("num_speculative_tokens_per_batch_size is left out, since the tuner sets K")
-    model, method = given.pop("model", None), given.pop("method", None)
-    # Without a method, vLLM goes by the model's name.
-    marks = {m: m for m in ("eagle3", "dflash", "dspark", "ngram")} | {"assistant": "mtp"}
-    guess = next((m for mark, m in marks.items() if mark in str(model).lower()), "draft_model")
-    drafter = {"method": "mtp" if str(method).endswith("_mtp") else method or guess}
-    if method == "dspark":  # without a model, vLLM takes the drafter from the target's checkpoint
-        model = model or options["model"]
-    if model and drafter["method"] != "ngram":
-        drafter["model"] = model
-    if "num_speculative_tokens" in given:
-        drafter["num_speculative_tokens"] = given.pop("num_speculative_tokens")
-    return drafter | ({"speculative_args": given} if given else {})

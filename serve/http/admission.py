@@ -9,19 +9,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
+from drafting.engine.support.routes import is_for_clients
 from serve.http.errors import error_response
 from serve.http.keys import Keys
 
-# By a path's first part. vLLM's other routes pause, resize, profile or reload the engine.
-_OPEN = frozenset(
-    (
-        *("v1", "v2", "cohere", "inference", "invocations", "tokenize", "detokenize"),
-        *("tokenizer_info", "classify", "pooling", "score", "rerank", "generative_scoring"),
-        *("health", "ping", "version", "load", "metrics", "speculation"),
-        *("docs", "redoc", "openapi.json", "static"),
-    )
-)
-_CLOSED = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 _STATUSES = {"key": 401, "too_large": 413, "overload": 429, "engine": 503}
 
 
@@ -72,7 +63,7 @@ class Gate:
             pinning = path == "/speculation" and scope.get("method") == "PUT"
             if refusal := self._keys.refusal(given, pinning):
                 raise _RefusedError("key", refusal[1], refusal[0])
-        if path in _CLOSED or path[1:].partition("/")[0] not in _OPEN:
+        if path != "/speculation" and not is_for_clients(path):
             raise _RefusedError("route", "there is no such route; see /docs", 404)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,6 +1,69 @@
-"""Where vLLM cannot change K safely."""
+"""What vLLM cannot do under speculation, and where it cannot change K safely."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from drafting.errors import Fault
+from drafting.spec import EngineSpec
+
+if TYPE_CHECKING:
+    from drafting.checks.checkpoint import Checkpoint
+
+
+def speculation_faults(spec: EngineSpec) -> Iterator[Fault]:
+    """What shows without any model's files."""
+    if not (drafter := spec.speculation):
+        return
+
+    def warning(key: str, message: str) -> Fault:
+        return Fault(key, message, "warning")
+
+    yield warning("drafter", "under speculation, vLLM answers 400 to `min_p` and `logit_bias`")
+    if drafter.method in ("draft_model", "mtp") and not drafter.separate:
+        marks = ("eagle-", "eagle3", "dflash", "dspark")
+        if mark := next((m for m in marks if m in (drafter.model or spec.model).lower()), None):
+            yield Fault(
+                "drafter.model" if drafter.model else "target.model",
+                f"vLLM takes {mark!r} in this name to mean that method, whatever drafter.method "
+                "says; correct the method, or rename the folder",
+            )
+    if drafter.method == "dspark" and spec.on_cpu:
+        yield warning("drafter.method", "DSpark needs vLLM's V2 model runner, and so a GPU")
+    if spec.is_synthetic:
+        key = "drafter.speculative_args.rejection_sample_method"
+        yield warning(key, "synthetic acceptance returns wrong tokens; never serve users with it")
+    if drafter.speculative_args.get("enable_adaptive_verification"):
+        key = "drafter.speculative_args.enable_adaptive_verification"
+        yield warning(key, "trimmed drafts count as rejected, so the tuner may choose too low a K")
+    if spec.whole_number("data_parallel_size", 1) > 1:
+        key = "target.engine_args.data_parallel_size"
+        yield warning(
+            key, f"K will be held at {drafter.max_k}; use target.replicas to have it tuned"
+        )
+    if not spec.on_cpu and spec.max_num_seqs < len(drafter.lengths):
+        yield warning(
+            "target.engine_args.max_num_seqs",
+            f"vLLM captures graphs for at most {spec.max_num_seqs} of the {len(drafter.lengths)} K "
+            "values; raise it, or offer fewer in autotune.lengths",
+        )
+
+
+def hybrid_faults(spec: EngineSpec, target: "Checkpoint") -> Iterator[Fault]:
+    if not spec.on_cpu or not spec.speculation:
+        return
+    if "linear_attention" not in str(target.get("layer_types")):
+        return
+    why = "on a CPU, vLLM gives a hybrid model wrong tokens whenever a draft is shorter than K"
+    if spec.speculation.method == "ngram" or spec.speculation.separate:
+        yield Fault(
+            "drafter", f"{why}, as these drafts often are; use colocated mtp, or no drafter"
+        )
+    else:
+        note = f"{why}, so K will be held at {spec.speculation.max_k}; avoid structured output too"
+        yield Fault("drafter", note, "warning")
+    if spec.engine_args.get("enable_prefix_caching") is not False:
+        key = "target.engine_args.enable_prefix_caching"
+        yield Fault(key, "a hybrid model cannot speculate with it on a CPU; set it to false")
 
 
 def why_k_is_held(vllm_config: Any) -> str | None:

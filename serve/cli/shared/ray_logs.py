@@ -1,24 +1,12 @@
 """Follows the logs of a local Ray, for how far the engine is and why it failed."""
 
-import re
 from pathlib import Path
 
+from rich.text import Text
+
+from drafting.engine.support.logs import error_in, points_at_the_log, stage_in
 from drafting.errors import NOTE_PREFIX, START_FAILED
 from serve.deployments.autotuner import WARNING_PREFIX
-
-_STAGES = (
-    ("Initializing a V1 LLM engine", "Starting vLLM"),
-    ("Starting to load model|Loading model from", "Loading the target, after any download"),
-    ("Loading drafter model", "Loading the drafter"),
-    (
-        "Warming up model|Dynamo bytecode transform",
-        "Compiling; the result is kept for the next start",
-    ),
-    ("Capturing .*graphs", "Capturing GPU graphs"),
-    ("init engine .* took", "Warming up"),
-)
-_ERROR = re.compile(r"\b([\w.]*(?:Error|Exception): \S.*)")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class RayLogs:
@@ -35,7 +23,7 @@ class RayLogs:
     @property
     def failure(self) -> str | None:
         """Why a replica did not start. vLLM's own exception only points at its log."""
-        if self._failure and "root cause" in self._failure and self._root_cause:
+        if self._failure and points_at_the_log(self._failure) and self._root_cause:
             return START_FAILED + self._root_cause
         return self._failure
 
@@ -43,7 +31,7 @@ class RayLogs:
         """Catch up, and return the Autotuner's new warnings."""
         warnings = []
         for path in sorted(self.folder.glob("worker-*.[oe][ur][tr]")):
-            text = _COLOUR.sub("", self._new_text(path))
+            text = Text.from_ansi(self._new_text(path)).plain
             if START_FAILED in text:
                 self.failed_starts += 1
                 self._failure = text[text.index(START_FAILED) :].strip()[:2000]
@@ -52,9 +40,9 @@ class RayLogs:
                     warnings.append(line.removeprefix(WARNING_PREFIX))
                 elif line.startswith(NOTE_PREFIX):
                     self.notes[line.removeprefix(NOTE_PREFIX)] = None
-                elif " ERROR " in line and not self._root_cause and (error := _ERROR.search(line)):
-                    self._root_cause = error[1]
-                self.stage = next((s for mark, s in _STAGES if re.search(mark, line)), self.stage)
+                elif not self._root_cause:
+                    self._root_cause = error_in(line)
+                self.stage = stage_in(line) or self.stage
         return warnings
 
     def _new_text(self, path: Path) -> str:

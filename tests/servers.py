@@ -23,6 +23,10 @@ from serve.http.client import answers
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent
 HAPROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "1", "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2"}
+HANG_SECONDS = 900
+"""The limit of every wait whose length is not the promise under test. Only a hang reaches it."""
+FROZEN_ENGINE_SECONDS = 30
+"""In which a frozen engine must be noticed. That takes a timer's 10 s on any machine."""
 
 
 def samples(http):
@@ -30,7 +34,7 @@ def samples(http):
     return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
 
-def eventually(condition, seconds=30, every=0.2):
+def eventually(condition, seconds=HANG_SECONDS, every=0.2):
     deadline = time.monotonic() + seconds
     while not (outcome := condition()):
         assert time.monotonic() < deadline, f"not within {seconds} s"
@@ -48,7 +52,7 @@ def write_config(folder, args, port=8000, **app):
 
 def paceline(*words, **options):
     command = [BIN / "paceline", *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=500, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=HANG_SECONDS, **options)
 
 
 class Server:
@@ -57,8 +61,12 @@ class Server:
         self._key = (env or {}).get("PACELINE_API_KEY", "none").strip()
         self._admin = {"Authorization": f"Bearer {(env or {}).get('PACELINE_ADMIN_KEY')}"}
         headers = {"Authorization": f"Bearer {self._key}"}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key, max_retries=0)
+        self.http = httpx.Client(
+            base_url=self.url, headers=headers, timeout=HANG_SECONDS, trust_env=False
+        )
+        self.openai = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=self._key, max_retries=0, timeout=HANG_SECONDS
+        )
         self._log = folder / "server.log"
         self._seen = set()
         with self._log.open("w") as log:
@@ -95,7 +103,7 @@ class Server:
         return found
 
     def wait_until_ready(self):
-        deadline = time.monotonic() + 400
+        deadline = time.monotonic() + HANG_SECONDS
         while not answers(f"{self.url}/health"):
             failed = self.process.poll() is not None or "did not start" in self.log
             assert not failed, self.log[-6000:]
@@ -103,11 +111,20 @@ class Server:
             time.sleep(1)
 
     def status(self):
-        return self.http.get("/speculation").raise_for_status().json()
+        """The Autotuner's. While that is late, a replica answers with its own view."""
+
+        def answered():
+            status = self.http.get("/speculation").raise_for_status().json()
+            return status["autotuner"] != "unreachable" and status
+
+        return eventually(answered)
 
     def pin(self, k):
-        response = self.http.put("/speculation", json={"pinned": k}, headers=self._admin)
-        return response.raise_for_status().json()
+        def answered():
+            response = self.http.put("/speculation", json={"pinned": k}, headers=self._admin)
+            return response.status_code != 503 and response
+
+        return eventually(answered).raise_for_status().json()
 
     def samples(self):
         return samples(self.http)
@@ -119,13 +136,14 @@ class Server:
         folder = Path(eventually(lambda: re.search(r"Logs are in (\S+)", self.log))[1])
         return "".join(p.read_text(errors="replace") for p in folder.rglob("*") if p.is_file())
 
-    def open_request(self, **body):
+    def open_request(self, headers=None, **body):
         """A long completion on a socket, to be closed at any moment."""
         data = json.dumps({"prompt": "a", "max_tokens": 2000, "ignore_eos": True, **body})
-        client = socket.create_connection(("127.0.0.1", self.http.base_url.port), 60)
+        client = socket.create_connection(("127.0.0.1", self.http.base_url.port), HANG_SECONDS)
+        extra = "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
         client.sendall(
             f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {self._key}\r\n"
-            f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n".encode()
+            f"{extra}Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n".encode()
         )
         time.sleep(0.02)  # a body that comes after its headers is HAProxy's hard case
         client.sendall(data.encode())

@@ -5,7 +5,7 @@ import pytest
 
 from serve.bench import arms
 from serve.config.file import read_config_file
-from tests.servers import write_config
+from tests.servers import HANG_SECONDS, write_config
 from tests.tiny import args_for
 
 
@@ -23,6 +23,7 @@ def plain_text(plain_url):
     def text(prompt, max_tokens):
         body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
         url = f"{plain_url}/v1/completions"
-        return httpx.post(url, json=body, timeout=120, trust_env=False).json()["choices"][0]["text"]
+        answer = httpx.post(url, json=body, timeout=HANG_SECONDS, trust_env=False)
+        return answer.raise_for_status().json()["choices"][0]["text"]
 
     return text

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from serve.bench import arms
 from serve.config.file import read_config_file
-from tests.servers import eventually, paceline, serving, write_config
+from tests.servers import HANG_SECONDS, eventually, paceline, serving, write_config
 
 PROMPTS = ["Hi", "One, two, three, " * 9]
 
@@ -35,7 +35,9 @@ def test_it_picks_float32_compiles_nothing_and_gives_plain_vllms_text(args, tmp_
     body = {"prompt": PROMPTS, "max_tokens": 40, "temperature": 0, "ignore_eos": True}
 
     def texts(url):
-        answer = httpx.post(f"{url}/v1/completions", json=body, timeout=60, trust_env=False)
+        answer = httpx.post(
+            f"{url}/v1/completions", json=body, timeout=HANG_SECONDS, trust_env=False
+        )
         return [choice["text"] for choice in answer.raise_for_status().json()["choices"]]
 
     with serving(tmp_path, args, env=env, wait=False) as server:

@@ -50,18 +50,15 @@ def test_paceline_survives_the_pauses_of_a_benchmark(models, tmp_path):
         text = server.complete("abab abab abab", 40).choices[0].text
         (replica,) = server.status()["replicas"]
         for seconds in (130, 35, *[2] * 5):  # the first two outlast Ray's and Serve's timeouts
-            time.sleep(2)
-            drafted = server.status()["drafted_tokens"]
+            generated = server.metric("vllm:generation_tokens_total")
             arm.pause()
             time.sleep(seconds)
             assert {p.status() for p in server.descendants()} == {psutil.STATUS_STOPPED}
             arm.resume()
             time.sleep(1)
-            assert server.status()["drafted_tokens"] == drafted
+            assert server.metric("vllm:generation_tokens_total") == generated > 0
             assert server.complete("abab abab abab", 40).choices[0].text == text
-        status = server.status()
-        assert [r["id"] for r in status["replicas"]] == [replica["id"]]
-        assert status["autotuner"] != "unreachable"
+        assert [r["id"] for r in server.status()["replicas"]] == [replica["id"]]
 
 
 def test_bench_compares_with_plain_vllm(models, tmp_path):

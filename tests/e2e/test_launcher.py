@@ -1,5 +1,6 @@
 """`paceline run`, from its start to its drain."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,7 +11,14 @@ import pytest
 
 from drafting.engine.cpu.environment import usable_cores
 from serve.bench.ports import free_port
-from tests.servers import eventually, on_the_v2_runner, paceline, serving, write_config
+from tests.servers import (
+    HANG_SECONDS,
+    eventually,
+    on_the_v2_runner,
+    paceline,
+    serving,
+    write_config,
+)
 from tests.tiny import args_for
 
 
@@ -19,21 +27,22 @@ def test_a_fleet_with_a_useless_drafter_from_start_to_ctrl_c(models, tmp_path, p
     args["target"]["replicas"] = 2
     args["autotune"] = {"state_path": str(tmp_path / "state.json")}
     with serving(tmp_path, args) as server:
-        eventually(lambda: f"curl {server.url}/v1/chat/completions" in server.log, 120)
+        eventually(lambda: f"curl {server.url}/v1/chat/completions" in server.log)
         assert eventually(lambda: len((s := server.status())["replicas"]) == 2 and s)["k"] > 0
 
         # Everything listens on loopback, and the process that asks for cloud metadata is absent.
         for process in server.descendants():
-            assert "dashboard.py" not in " ".join(process.cmdline())
-            for connection in process.net_connections():
-                for address in (connection.raddr, connection.laddr):
-                    assert not address or address.ip.endswith(("127.0.0.1", "::1")), process
+            with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends its idle workers
+                assert "dashboard.py" not in " ".join(process.cmdline())
+                for connection in process.net_connections():
+                    for address in (connection.raddr, connection.laddr):
+                        assert not address or address.ip.endswith(("127.0.0.1", "::1")), process
 
         engines = server.named("EngineCore")
         assert len(engines) == 2
         if len(usable_cores()) <= 8:  # then no thread is bound, least of all both to one core
             assert all(set(e.cpu_affinity()) == os.sched_getaffinity(0) for e in engines)
-        assert "runs in float32, because the config says so" in server.log
+        eventually(lambda: "runs in float32, because the config says so" in server.log)
 
         def everyone_has_stopped_drafting():
             with ThreadPoolExecutor() as pool:
@@ -42,7 +51,7 @@ def test_a_fleet_with_a_useless_drafter_from_start_to_ctrl_c(models, tmp_path, p
             replicas = server.status()["replicas"]
             return all(r["k"] == 0 and r["tokens_per_second"] for r in replicas)
 
-        eventually(everyone_has_stopped_drafting, 90)
+        eventually(everyone_has_stopped_drafting)
         assert "collapsed" in server.status()["warnings"][0]
         eventually(lambda: "warning: Acceptance has collapsed" in server.log)
         done = paceline("verify", server.url, "--max-tokens", 20)
@@ -53,7 +62,7 @@ def test_a_fleet_with_a_useless_drafter_from_start_to_ctrl_c(models, tmp_path, p
         text = next(stream).choices[0].text
         server.press_ctrl_c()
         assert text + "".join(chunk.choices[0].text for chunk in stream) == plain_text("Hi", 1500)
-        assert server.process.wait(120) == 0
+        assert server.process.wait(HANG_SECONDS) == 0
         eventually(lambda: not server.descendants())
         assert "Traceback" not in server.log
     assert json.loads((tmp_path / "state.json").read_text())["by_hardware"]["cpu"]["costs"]
@@ -85,7 +94,7 @@ def test_an_engine_that_cannot_start_ends_the_run_with_the_cause(models, tmp_pat
     too_much = 2 * psutil.virtual_memory().total
     args = args_for(models, "draft_model", kv_cache_memory_bytes=too_much)
     with serving(tmp_path, args, wait=False) as server:
-        eventually(lambda: not server.descendants() and server.process.poll() is not None, 300)
+        eventually(lambda: not server.descendants() and server.process.poll() is not None)
         assert server.process.returncode == 1
         assert "less than requested memory" in server.log
         assert "Traceback" not in server.log
@@ -97,9 +106,9 @@ def test_an_option_that_only_the_replica_checks_is_named(models, tmp_path, launc
     args = args_for(models, "draft_model", tool_call_parser="qwen3xml")
     with serving(tmp_path, args, launcher, wait=False) as server:
         told = "target.engine_args.tool_call_parser: is 'qwen3xml'; did you mean 'qwen3_xml'?"
-        eventually(lambda: told in server.log, 200)
+        eventually(lambda: told in server.log)
         if launcher == "paceline":
-            assert server.process.wait(60) == 1
+            assert server.process.wait(HANG_SECONDS) == 1
             assert re.search(r"line \d+: target.engine_args.tool_call_parser", server.log)
             assert "Traceback" not in server.log
 

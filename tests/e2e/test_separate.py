@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.collector import collecting
-from tests.servers import BIN, eventually, paceline, serving, write_config
+from tests.servers import BIN, HANG_SECONDS, eventually, paceline, serving, write_config
 from tests.tiny import args_for
 
 TOKENS = 1500
@@ -41,9 +41,9 @@ def test_two_targets_share_a_drafter_that_is_killed_and_returns(models, tmp_path
         collector = stack.enter_context(collecting())
         args["tracing"] = {"endpoint": collector.http, "service_name": "two"}
         server = stack.enter_context(serving(tmp_path, args))
-        eventually(lambda: [d["targets"] for d in server.status()["drafters"]] == [2], 200)
+        eventually(lambda: [d["targets"] for d in server.status()["drafters"]] == [2])
         server.pin(3)
-        eventually(lambda: drafts_flow(server), 60)
+        eventually(lambda: drafts_flow(server))
         (before,) = eventually(lambda: [d for d in server.status()["drafters"] if d["hits"]])
         assert 0 < before["hit_rate"] <= 1
         assert before["id"] in paceline("top", server.url).stdout
@@ -58,10 +58,10 @@ def test_two_targets_share_a_drafter_that_is_killed_and_returns(models, tmp_path
         assert "secret" not in server.http.get("/speculation").text
 
         stream_through(server, drafters(server)[0].kill, plain_text("Hi", TOKENS))
-        eventually(lambda: {d["id"] for d in server.status()["drafters"]} - {before["id"]}, 200)
-        eventually(lambda: drafts_flow(server), 60)
+        eventually(lambda: {d["id"] for d in server.status()["drafters"]} - {before["id"]})
+        eventually(lambda: drafts_flow(server))
         server.press_ctrl_c()
-        assert server.process.wait(120) == 0
+        assert server.process.wait(HANG_SECONDS) == 0
         eventually(lambda: not server.descendants())
 
 
@@ -70,7 +70,7 @@ def test_a_drafter_is_scaled_away_in_mid_stream(models, tmp_path, plain_text):
     args = args_for(models, "separate")
     args["drafter"]["replicas"] = 2
     with serving(tmp_path, args, launcher="serve") as server:
-        eventually(lambda: [d["targets"] for d in server.status()["drafters"]] == [1, 1], 200)
+        eventually(lambda: [d["targets"] for d in server.status()["drafters"]] == [1, 1])
         server.pin(3)
         (replica,) = server.status()["replicas"]
         fewer = [{"name": "Drafter", "num_replicas": 1}]
@@ -85,7 +85,7 @@ def test_a_drafter_is_scaled_away_in_mid_stream(models, tmp_path, plain_text):
                     assert set(texts) == {plain_text("Hi", TOKENS)}
                 return len(drafters(server)) == 1
 
-            eventually(both_streams_survive_until_it_has_gone, 200)
+            eventually(both_streams_survive_until_it_has_gone)
         assert deploy.returncode == 0
-        eventually(lambda: drafts_flow(server), 60)
+        eventually(lambda: drafts_flow(server))
         assert server.status()["replicas"][0]["id"] == replica["id"]

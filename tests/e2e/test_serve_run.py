@@ -9,7 +9,7 @@ import pytest
 
 from serve.bench.ports import free_port
 from serve.bench.results import read_results
-from tests.servers import eventually, paceline, serving
+from tests.servers import FROZEN_ENGINE_SECONDS, eventually, paceline, serving
 from tests.tiny import args_for
 
 PROMPT, TOKENS = "Tell me a story.", 1500
@@ -26,7 +26,7 @@ def server(models, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def unpinned(server):
-    eventually(lambda: server.http.put("/speculation", json={"pinned": None}).is_success, 90)
+    server.pin(None)
 
 
 def rounds(server, k):
@@ -34,16 +34,19 @@ def rounds(server, k):
 
 
 def test_k_changes_in_mid_stream_and_the_text_is_that_without_speculation(server, plain_text):
-    server.pin(1)
-    text, pins, before = "", [1, 0, 3], {k: rounds(server, k) for k in (0, 1, 3)}
-    for number, chunk in enumerate(server.complete(PROMPT, TOKENS, stream=True)):
-        text += chunk.choices[0].text
-        if pins and number % 40 == 0 and rounds(server, pins[0]) > before[pins[0]]:
-            pins.pop(0)
-            if pins:
-                assert server.pin(pins[0])["k"] == pins[0]
-    assert text == plain_text(PROMPT, TOKENS)
-    eventually(lambda: all(rounds(server, k) > count for k, count in before.items()))
+    def a_stream_outlasts_the_changes():
+        server.pin(1)
+        text, pins, before = "", [1, 0, 3], {k: rounds(server, k) for k in (0, 1, 3)}
+        for number, chunk in enumerate(server.complete(PROMPT, TOKENS, stream=True)):
+            text += chunk.choices[0].text
+            if pins and number % 40 == 0 and rounds(server, pins[0]) > before[pins[0]]:
+                pins.pop(0)
+                if pins:
+                    assert server.pin(pins[0])["k"] == pins[0]
+        assert text == plain_text(PROMPT, TOKENS)
+        return not pins
+
+    eventually(a_stream_outlasts_the_changes)
     status = server.status()
     assert (status["method"], status["placement"]) == ("draft_model", "colocated")
     assert 0 < status["accepted_tokens"] < status["drafted_tokens"]
@@ -121,20 +124,24 @@ def test_twenty_clients_that_leave_stop_their_generations(server, kind):
 
 
 def test_killing_the_autotuner_loses_nothing(server, plain_text):
-    server.complete(PROMPT, 600)
+    def has_more_steps_than_one_answer():
+        server.complete(PROMPT, 600)
+        return server.status()["tuners"]["cpu"]["steps"] > TOKENS
+
+    eventually(has_more_steps_than_one_answer)
     server.pin(2)
     before = server.status()
     (actor,) = server.named("ray::Autotuner")
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(server.complete, PROMPT, TOKENS)
         actor.kill()
-        meanwhile = server.status()
+        meanwhile = server.http.get("/speculation").json()
         assert answer.result().choices[0].text == plain_text(PROMPT, TOKENS)
     assert (meanwhile["autotuner"], meanwhile["pinned"]) == ("unreachable", 2)
 
-    after = eventually(lambda: (s := server.status())["autotuner"] == "tuning" and s, 90)
-    assert after["pinned"] == 2
-    assert after["drafted_tokens"] > before["drafted_tokens"]
+    eventually(lambda: server.status()["drafted_tokens"] > before["drafted_tokens"])
+    after = server.status()
+    assert (after["autotuner"], after["pinned"]) == ("tuning", 2)
     assert after["tuners"]["cpu"]["steps"] < before["tuners"]["cpu"]["steps"]
     assert len(after["tuners"]["cpu"]["predictions"]) == 3
 
@@ -142,4 +149,4 @@ def test_killing_the_autotuner_loses_nothing(server, plain_text):
 def test_health_fails_while_the_engine_is_frozen(server):
     (engine,) = server.named("VLLM::EngineCore")
     engine.send_signal(signal.SIGSTOP)
-    eventually(lambda: server.http.get("/health").status_code == 503, 30)
+    eventually(lambda: server.http.get("/health").status_code == 503, FROZEN_ENGINE_SECONDS)

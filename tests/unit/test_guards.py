@@ -2,6 +2,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -11,6 +12,7 @@ from serve.deployments import health
 from serve.http.keys import Keys, is_loopback
 from serve.telemetry.tracing import start_tracing
 from tests.collector import collecting
+from tests.servers import eventually
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,11 @@ def test_a_long_step_is_no_stall_while_the_engine_works(monkeypatch, work, stall
     with subprocess.Popen([sys.executable, "-c", work], stdin=subprocess.PIPE) as engine:
         try:
             detector.stalled(100)
-            time.sleep(2)
+            times = psutil.Process(engine.pid).cpu_times
+            before = times().user
+            time.sleep(1)
+            if not stalls:  # a busy machine gives it only a part of that second
+                eventually(lambda: times().user > before + 0.6)
             assert detector.stalled(102) == stalls
             assert detector.stalled(601)
         finally:

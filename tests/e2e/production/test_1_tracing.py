@@ -1,4 +1,3 @@
-import httpx
 import pytest
 
 from tests.servers import eventually
@@ -50,9 +49,8 @@ def test_a_refused_request_is_traced(server, collector, traced):
 def test_a_cancelled_request_is_traced(server, collector, traced):
     trace_id, headers = traced
     server.pin(0)
-    body = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "n": 4}
-    with pytest.raises(httpx.ReadTimeout):
-        server.http.post("/v1/completions", json=body, headers=headers, timeout=0.5)
+    with server.open_request(headers, n=4):
+        eventually(lambda: server.metric("vllm:num_requests_running") == 4)
     spans = eventually(lambda: collector.trace(trace_id))
     assert spans["POST /v1/completions"].facts["error.type"] == "cancelled"
     assert spans["text_completion tiny"].facts["gen_ai.response.finish_reasons"] == ["cancelled"]
@@ -65,5 +63,5 @@ def test_the_tuners_decisions_are_spans_and_unsampled_requests_are_not(server, c
         server.complete("a", 300)
         return [span for span in collector.spans if span.name == "tuner decision"]
 
-    assert "tok" in eventually(decided, 60)[0].facts["paceline.reason"]
+    assert "tok" in eventually(decided)[0].facts["paceline.reason"]
     assert all(span.parent for span in collector.spans if span.name != "tuner decision")

@@ -1,17 +1,17 @@
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import httpx
 import pytest
 
 from tests.e2e.production.conftest import ADMIN_KEY, KEY, QUEUED, RUNNING
-from tests.servers import eventually
+from tests.servers import HANG_SECONDS, eventually
 
 
 def test_every_route_but_health_needs_the_key(server, collector):
     routes = server.http.get("/openapi.json").json()["paths"]
     assert {"/v1/completions", "/tokenize", "/metrics", "/speculation"} <= routes.keys()
-    with httpx.Client(base_url=server.url, trust_env=False) as stranger:
+    with httpx.Client(base_url=server.url, timeout=HANG_SECONDS, trust_env=False) as stranger:
         for path, methods in routes.items():
             for method in methods:
                 status = stranger.request(method, path, headers={"Authorization": "Bearer x"})
@@ -32,12 +32,13 @@ def test_engine_control_is_closed(server, path):
 
 def test_an_oversized_body_is_refused_before_it_is_read(server):
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
+    address = "127.0.0.1", server.http.base_url.port
     starts = {
         "Content-Length: 1000000000": b"x" * 100_000,
         "Transfer-Encoding: chunked": b"110000\r\n" + b"x" * 0x110000 + b"\r\n",
     }
     for header, start in starts.items():
-        with socket.create_connection(("127.0.0.1", server.http.base_url.port), 30) as client:
+        with socket.create_connection(address, HANG_SECONDS) as client:
             client.sendall(f"{head}{header}\r\n\r\n".encode() + start)
             assert client.recv(12) == b"HTTP/1.1 413"
 
@@ -58,6 +59,7 @@ def test_overload_is_refused_and_fails_no_probe(server, plain_text):
             pool.submit(server.http.post, "/v1/completions", json=body)
             for _ in range(10 * (RUNNING + QUEUED))
         ]
+        assert any(future.result().status_code == 429 for future in as_completed(burst))
         for probe in ("/health", "/-/healthz"):
             assert server.http.get(probe).status_code == 200
     refused = [r for future in burst if (r := future.result()).status_code != 200]

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from tests.servers import HANG_SECONDS, eventually
+
 K = 4
 OFFSETS = range(1, K + 4)  # the first token comes alone, and then K + 1 a step
 BASE = {"prompt": "Tell me a story.", "temperature": 0, "logprobs": 1, "max_tokens": 40}
@@ -48,7 +50,7 @@ def endings(kind, tokens, ids):
 def test_the_end_is_that_without_speculation(server, plain_url, kind):
     server.pin(K)
     before = server.status()["accepted_tokens"]
-    with httpx.Client(base_url=plain_url, timeout=120, trust_env=False) as plain:
+    with httpx.Client(base_url=plain_url, timeout=HANG_SECONDS, trust_env=False) as plain:
         whole = plain.post("/v1/completions", json=BASE | {"return_token_ids": True}).json()
         choice = whole["choices"][0]
         # With top_k=1 any temperature is greedy, and vLLM refuses n=2 at temperature 0.
@@ -66,4 +68,4 @@ def test_the_end_is_that_without_speculation(server, plain_url, kind):
     for body, ours, theirs in zip(bodies, found, expected, strict=True):
         assert ours[:2] == theirs[:2], body
         assert ours[2] == pytest.approx(theirs[2], abs=1e-3), body
-    assert server.status()["accepted_tokens"] > before
+    eventually(lambda: server.status()["accepted_tokens"] > before)

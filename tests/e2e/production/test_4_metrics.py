@@ -11,7 +11,7 @@ import yaml
 from serve.bench.ports import free_port
 from serve.http.client import answers
 from tests.e2e.production.conftest import KEY
-from tests.servers import ROOT, eventually
+from tests.servers import HANG_SECONDS, ROOT, eventually
 
 MONITORING = ROOT / "infra" / "monitoring"
 PANELS = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
@@ -54,9 +54,8 @@ def test_every_dashboard_query_returns_data(server, tmp_path):
 
     def has_data(query):
         query = query.replace("$application", "chat").replace("$__rate_interval", "1m")
-        answer = httpx.get(
-            f"http://{address}/api/v1/query", params={"query": query}, trust_env=False
-        )
+        url = f"http://{address}/api/v1/query"
+        answer = httpx.get(url, params={"query": query}, timeout=HANG_SECONDS, trust_env=False)
         rows = answer.raise_for_status().json()["data"]["result"]
         return any(math.isfinite(float(row["value"][1])) for row in rows)
 
@@ -65,6 +64,6 @@ def test_every_dashboard_query_returns_data(server, tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as prometheus:
         try:
             eventually(lambda: answers(f"http://{address}/-/ready"))
-            eventually(lambda: server.complete("a", 50) and all(map(has_data, QUERIES)), 60)
+            eventually(lambda: server.complete("a", 50) and all(map(has_data, QUERIES)))
         finally:
             prometheus.terminate()

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.e2e.production.conftest import RUNNING
-from tests.servers import eventually
+from tests.servers import FROZEN_ENGINE_SECONDS, HANG_SECONDS, eventually
 
 
 def replica_of(engine):
@@ -33,12 +33,12 @@ def test_a_failed_engine_is_replaced(server, collector, traced, plain_text, faul
         waiting = pool.submit(server.complete, "Hi", 2000)
         eventually(lambda: server.metric("vllm:num_requests_running") == 2)
         engine.send_signal(fault)
-        assert isinstance(waiting.exception(30), openai.InternalServerError)
+        assert isinstance(waiting.exception(FROZEN_ENGINE_SECONDS), openai.InternalServerError)
     with pytest.raises(openai.APIError):
         list(stream)
     assert eventually(lambda: collector.trace(trace_id))["POST /v1/completions"].failed
 
-    eventually(lambda: not set(doomed) & set(server.descendants()), 60)
+    eventually(lambda: not set(doomed) & set(server.descendants()))
     server.wait_until_ready()
     assert server.complete("Hi", 300).choices[0].text == plain_text("Hi", 300)
     assert server.metric("paceline_last_engine_failure_timestamp_seconds") > 0
@@ -62,5 +62,5 @@ def test_sigterm_lets_a_stream_finish(server, plain_text):
     server.descendants()
     psutil.Process(server.process.pid).terminate()
     assert text + "".join(chunk.choices[0].text for chunk in stream) == plain_text("Hi", 1500)
-    assert server.process.wait(120) == 0
+    assert server.process.wait(HANG_SECONDS) == 0
     eventually(lambda: not server.descendants())

@@ -14,7 +14,7 @@ from cluster.kuberay import MANAGED_LABEL
 from cluster.live.inventory import node_name
 from cluster.placement.capacity import Demand, Node
 from cluster.ray_internals import controller_flag, serve_runs
-from drafting.engine.versions import SUPPORTED_VLLM
+from drafting.engine.versions import SUPPORTED, is_supported
 from drafting.environment import PACKING
 from drafting.errors import Fault
 
@@ -127,8 +127,8 @@ def _version_findings(
     ours, vllm = metadata.version("paceline"), found.get("vllm", "").partition("+")[0]
     if found.get("paceline") != ours:
         yield f"Paceline is {found.get('paceline', 'missing')} there, and {ours} here; align them"
-    if vllm != SUPPORTED_VLLM and (hosts or vllm):
-        yield f"vLLM is {vllm or 'missing'} there; install {SUPPORTED_VLLM}"
+    if not is_supported(vllm) and (hosts or vllm):
+        yield f"vLLM is {vllm or 'missing'} there; install {' or '.join(SUPPORTED)}"
 
 
 def _mask_findings(found: Mapping[str, str], raw: dict[str, Any]) -> Iterator[str]:

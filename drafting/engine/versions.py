@@ -1,11 +1,62 @@
-"""Which vLLM this works with."""
+"""The vLLM releases that Paceline works with, and how they differ. Loads no vLLM by itself.
+
+Only patches are not listed here: each `Patch` names the releases that need it.
+"""
 
 import os
+import pkgutil
+import re
+from dataclasses import dataclass
 from importlib import metadata
+from typing import Any
 
 from drafting.errors import Fault
 
-SUPPORTED_VLLM = "0.32.0"
+
+@dataclass(frozen=True)
+class Release:
+    cli_args: str
+    """The module that builds the parser of `vllm serve`."""
+    cli_env_setup: str
+    """The module that has this function."""
+    has_v1_runner: bool
+    """A CPU then uses it."""
+    takes_custom_methods: bool
+    """Through `register_speculative_method`."""
+    counts_verified_drafts: bool
+    """The model runner reports them. Otherwise the scheduler lists what a grammar ruled out."""
+    sizes_graphs_by_requests: bool
+    """Otherwise by tokens, in `cudagraph_capture_sizes`."""
+    refuses_min_p_and_logit_bias: bool
+    """Under speculation."""
+
+
+RELEASES = {
+    "0.32.0": Release(
+        cli_args="vllm.entrypoints.launchers.cli_args",
+        cli_env_setup="vllm.entrypoints.serve.utils.api_utils",
+        has_v1_runner=True,
+        takes_custom_methods=False,
+        counts_verified_drafts=False,
+        sizes_graphs_by_requests=False,
+        refuses_min_p_and_logit_bias=True,
+    ),
+    "0.35.0": Release(
+        cli_args="vllm.entrypoints.common.cli_args",
+        cli_env_setup="vllm.entrypoints.common.startup",
+        has_v1_runner=False,
+        takes_custom_methods=True,
+        counts_verified_drafts=True,
+        sizes_graphs_by_requests=True,
+        refuses_min_p_and_logit_bias=False,
+    ),
+}
+SUPPORTED = tuple(RELEASES)
+"""Oldest first."""
+NEWEST = SUPPORTED[-1]
+CPU_DEFAULT = "0.32.0"
+"""The newest that has a CPU build."""
+
 _OVERRIDE = "PACELINE_ALLOW_ANY_VLLM"
 
 
@@ -18,17 +69,43 @@ def installed_vllm() -> str | None:
     return None
 
 
+def is_supported(version: str) -> bool:
+    return version.partition("+")[0] in SUPPORTED
+
+
 def version_faults(version: str | None) -> list[Fault]:
     if version is None:
         cure = "run `make install`, or install paceline[rocm] in vLLM's ROCm image"
-        return [Fault("", f"vLLM {SUPPORTED_VLLM} is not installed; {cure}")]
-    if version.partition("+")[0] == SUPPORTED_VLLM:
+        return [Fault("", f"vLLM is not installed; {cure}")]
+    if is_supported(version):
         return []
-    problem = f"vLLM {version} is installed, but Paceline extends the internals of {SUPPORTED_VLLM}"
+    known = " and ".join(SUPPORTED)
+    problem = f"vLLM {version} is installed, but Paceline extends the internals of {known}"
     if os.environ.get(_OVERRIDE) == "1":
         return [Fault("", f"{problem}; prove this deployment with `paceline verify`", "warning")]
-    return [Fault("", f"{problem}; install that, or set {_OVERRIDE}=1 to try this one")]
+    return [Fault("", f"{problem}; install one of those, or set {_OVERRIDE}=1 to try this one")]
 
 
-def vllm_release() -> str:
-    return (installed_vllm() or SUPPORTED_VLLM).partition("+")[0]
+def vllm_release(on_cpu: bool = False) -> str:
+    """The supported release that the installed vLLM is, or else comes after. Without any, as on a
+    head node, the one that replicas are likeliest to have."""
+    if not (installed := installed_vllm()):
+        return CPU_DEFAULT if on_cpu else NEWEST
+    earlier = [name for name in SUPPORTED if _minor(name) <= _minor(installed)]
+    return earlier[-1] if earlier else SUPPORTED[0]
+
+
+def _minor(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+def release(on_cpu: bool = False) -> Release:
+    return RELEASES[vllm_release(on_cpu)]
+
+
+def cli_args() -> Any:
+    return pkgutil.resolve_name(release().cli_args)
+
+
+def cli_env_setup() -> None:
+    pkgutil.resolve_name(release().cli_env_setup).cli_env_setup()

@@ -55,7 +55,7 @@ def test_slow_steps_start_with_a_short_comparison_that_includes_zero(steps_a_pla
     ks = run(tuner, world, 100, steps_a_plan, resume=resume)
     assert 0 in ks[:6]
     assert 100 - ks.count(0) <= max(10, steps_a_plan)
-    assert all(d.reason.startswith("new measurements") for d in tuner.explain().decisions)
+    assert {d.reason.split(":")[0] for d in tuner.explain().decisions} == {"new measurements"}
 
 
 def test_many_replicas_probe_no_larger_a_share_than_one():

@@ -1,4 +1,5 @@
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -102,14 +103,16 @@ def test_it_probes_less_when_nothing_could_be_gained_and_says_to_remove_the_draf
     assert probes[0] < 400
 
 
-def test_it_does_not_flap_between_equals():
-    world = World(0.8, lambda k, _: 0.01 * sum(0.8**i for i in range(k + 1)))
+@pytest.mark.parametrize("seed", range(3))
+def test_it_does_not_flap_between_equals(seed):
+    world = World(0.8, lambda k, _: 0.01 * sum(0.8**i for i in range(k + 1)), seed)
     tuner = Tuner([3, 4])
     world.drive(tuner, 32, 1000)
-    settled = len(tuner.explain().decisions)
-    used = world.drive(tuner, 32, 5000)
-    assert len(tuner.explain().decisions) - settled <= 4
-    assert sum(used.values()) == 5000
+    most_used = [world.drive(tuner, 32, 25).most_common(1)[0] for _ in range(200)]
+    ks, steps = zip(*most_used, strict=True)
+    assert sum(before != after for before, after in pairwise(ks)) <= 4
+    assert sum(steps) > 0.97 * 200 * 25  # the rest are probes
+    assert sum(decision.step > 1000 for decision in tuner.explain().decisions) <= 4
 
 
 def test_a_limit_on_time_per_token_caps_the_batch():

@@ -31,6 +31,9 @@ def server(request, models, collector, tmp_path_factory):
         "OTEL_EXPORTER_OTLP_ENDPOINT": collector.grpc,
         "OTEL_TRACES_SAMPLER": "always_off",
         "OTEL_BSP_SCHEDULE_DELAY": "200",
+        # These mount the routes that control the engine, which must stay closed all the same.
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         **(HAPROXY if request.param == "haproxy" else {}),
     }
     with serving(tmp_path_factory.mktemp("production"), args, env=env) as server:

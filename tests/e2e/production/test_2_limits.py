@@ -24,10 +24,20 @@ def test_every_route_but_health_needs_the_key(server, collector):
 
 
 @pytest.mark.parametrize(
-    "path", ["/scale_elastic_ep", "/pause", "/abort_requests", "/v1/load_lora_adapter"]
+    "path",
+    [
+        "/scale_elastic_ep",
+        "/pause",
+        "/abort_requests",
+        "/v1/load_lora_adapter",
+        "/v1/unload_lora_adapter",
+    ],
 )
-def test_engine_control_is_closed(server, path):
-    assert server.http.post(path, json={}).json()["error"]["code"] == 404
+def test_engine_control_is_mounted_and_closed(server, path):
+    assert "post" in server.http.get("/openapi.json").json()["paths"][path]
+    response = server.http.post(path, json={})
+    assert response.status_code == 404
+    assert "no such route" in response.json()["error"]["message"]
 
 
 def test_an_oversized_body_is_refused_before_it_is_read(server):

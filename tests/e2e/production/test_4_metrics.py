@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import re
 import shutil
 import subprocess
@@ -16,7 +17,11 @@ from tests.servers import HANG_SECONDS, ROOT, eventually
 MONITORING = ROOT / "infra" / "monitoring"
 PANELS = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
 QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
-with_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus")
+with_prometheus = pytest.mark.skipif(
+    not all(map(shutil.which, ["prometheus", "promtool"]))
+    and "REQUIRE_PROMETHEUS" not in os.environ,
+    reason="needs Prometheus, which .ci/run installs",
+)
 
 
 def test_what_the_dashboard_and_alerts_name_is_exported(server):
@@ -43,7 +48,8 @@ def test_the_alerts_fire_when_they_should():
 @with_prometheus
 def test_every_dashboard_query_returns_data(server, tmp_path):
     config = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())
-    config |= {"global": {"scrape_interval": "1s"}, "rule_files": [str(MONITORING / "alerts.yaml")]}
+    # The interval is also the longest that a scrape may take.
+    config |= {"global": {"scrape_interval": "2s"}, "rule_files": [str(MONITORING / "alerts.yaml")]}
     config["scrape_configs"][0] |= {
         "authorization": {"credentials": KEY},
         "static_configs": [{"targets": [server.url.removeprefix("http://")]}],
@@ -61,9 +67,12 @@ def test_every_dashboard_query_returns_data(server, tmp_path):
 
     server.pin(2)
     command = ["prometheus", *flags, f"--web.listen-address={address}"]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as prometheus:
+    with subprocess.Popen(command, cwd=tmp_path) as prometheus:
         try:
-            eventually(lambda: answers(f"http://{address}/-/ready"))
+            eventually(
+                lambda: prometheus.poll() is not None or answers(f"http://{address}/-/ready")
+            )
+            assert prometheus.poll() is None
             eventually(lambda: server.complete("a", 50) and all(map(has_data, QUERIES)))
         finally:
             prometheus.terminate()

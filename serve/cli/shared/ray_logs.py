@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rich.text import Text
+import click
 
 from drafting.engine.support.logs import error_in, points_at_the_log, stage_in
 from drafting.errors import NOTE_PREFIX, START_FAILED
@@ -31,7 +31,7 @@ class RayLogs:
         """Catch up, and return the Autotuner's new warnings."""
         warnings = []
         for path in sorted(self.folder.glob("worker-*.[oe][ur][tr]")):
-            text = Text.from_ansi(self._new_text(path)).plain
+            text = click.unstyle(self._new_text(path))
             if START_FAILED in text:
                 self.failed_starts += 1
                 self._failure = text[text.index(START_FAILED) :].strip()[:2000]

@@ -14,10 +14,9 @@ import psutil
 
 from cluster.live.local import local_ray
 from drafting import Step, Tuner
-from drafting.counts import Totals
 from drafting.engine.scheduling.recorder import Recorder
 from drafting.environment import LOCAL_ENVIRONMENT
-from drafting.fleet.fleet import Replica, Report
+from drafting.fleet import Replica, Report
 
 LENGTHS = (0, 1, 2, 3, 4, 5, 6, 7)
 BATCH, REPLICAS, STEPS_A_SECOND, REPORT_SECONDS, LOAD_SECONDS = 256, 64, 100, 0.35, 14
@@ -65,7 +64,7 @@ def actor_load() -> str:
         return Step(k, seconds, accepted, bytes([k]) * batch, prompts, 500 * batch)
 
     steps = [step() for _ in range(round(STEPS_A_SECOND * REPORT_SECONDS))]
-    report = Report(Replica("", "node", "MI355X"), steps, Totals.of(steps))
+    report = Report(Replica("", "node", "MI355X"), steps)
     reports = [replace(report, replica=Replica(str(n), "node", "MI355X")) for n in range(REPLICAS)]
     config = {
         "target": {"model": "target", "accelerator": "MI355X"},

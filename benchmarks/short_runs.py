@@ -12,7 +12,7 @@ import numpy as np
 from drafting import Plan, Step
 from drafting.counts import Totals
 from drafting.engine.scheduling.recorder import Recorder
-from drafting.fleet.fleet import Fleet
+from drafting.fleet import Fleet
 from drafting.fleet.messages import Replica, Report, Settings
 
 LENGTHS = tuple(range(8))

@@ -1,4 +1,4 @@
-"""Bad input, told so that its author can mend it."""
+"""Bad input, told so that its author can fix it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ from typing import Literal
 START_FAILED = "Paceline's engine did not start: "
 """Marks a replica's own words in Ray's logs and statuses."""
 NOTE_PREFIX = "Paceline: "
-"""Marks a line of a replica's log that `paceline run` passes on."""
+WARNING_PREFIX = "Paceline warning: "
+"""These two mark the lines of a log that `paceline run` passes on."""
 
 
 @dataclass(frozen=True)

@@ -27,17 +27,7 @@ class Settings:
 class Pin:
     k: int | None = None
     stamp: float = 0.0
-    """The later stamp wins, so replicas can hand the pin back to a restarted Autotuner."""
-
-
-@dataclass(frozen=True)
-class Backup:
-    """The Autotuner's state, which replicas keep for it."""
-
-    author: str
-    memories: dict[str, Memory]
-    totals: dict[str, Totals]
-    retired: Totals
+    """The later stamp wins, so that replicas can restore the pin in a restarted Autotuner."""
 
 
 @dataclass(frozen=True)
@@ -50,14 +40,36 @@ class Replica:
 
 
 @dataclass(frozen=True)
+class Backup:
+    """The Autotuner's state, which replicas keep for it. Its size does not depend on theirs."""
+
+    author: str = ""
+    totals: Totals = field(default_factory=Totals)
+    """The whole fleet's."""
+    memories: dict[str, Memory] = field(default_factory=dict)
+    """By hardware. A reply leaves them out unless they are new to its replica."""
+
+
+@dataclass(frozen=True)
+class Sync:
+    """What a replica knows and its Autotuner may not: sent at first, after a failed call, and when
+    it changes."""
+
+    settings: Settings
+    pin: Pin
+    backup: Backup
+    totals: Totals
+    """The replica's own, this report's steps included."""
+    acknowledged: Totals
+    """The part of them that `backup.totals` holds."""
+    failed_at: float
+
+
+@dataclass(frozen=True)
 class Report:
     replica: Replica
     steps: list[Step]
-    totals: Totals
-    pin: Pin = Pin()
-    backup: Backup | None = None
-    settings: Settings | None = None
-    failed_at: float = 0.0
+    sync: Sync | None = None
 
 
 @dataclass(frozen=True)
@@ -74,8 +86,8 @@ class Outlook:
 class Reply:
     plan: Plan
     pin: Pin
-    backup: Backup | None
+    backup: Backup
     drafters: tuple[Endpoint, ...]
-    exercise: bool = False
+    exercise: bool
     """A rollout needs evidence, and there is no traffic to give it."""
-    outlook: Outlook = Outlook()
+    outlook: Outlook

@@ -1,10 +1,16 @@
 """The body of `GET /speculation`."""
 
-from typing import Literal
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from drafting.counts import Tally
+from drafting.counts import Tally, Totals
+from drafting.fleet.members import SILENT_SECONDS, Member
+from drafting.fleet.messages import Pin
+from drafting.fleet.tuners import Tuners
+from drafting.remote.load import DrafterLoad
 from drafting.tuner.explanation import Insight
 
 
@@ -18,19 +24,6 @@ class ReplicaStatus(BaseModel):
     tokens_per_second: float
     drafted_tokens: int
     accepted_tokens: int
-
-
-class DrafterLoad(BaseModel):
-    load: float = 0.0
-    """The share of the last half second that its engine was at work."""
-    targets: int = 0
-    sequences: int = 0
-    rounds: int = 0
-    hits: int = 0
-    """Rounds whose outcome it had foreseen."""
-    hit_rate: float = 0.0
-    wait_ms: float = 0.0
-    """How long a target has lately waited for it, in a step."""
 
 
 class DrafterStatus(DrafterLoad):
@@ -93,3 +86,58 @@ def across_releases(newest_first: list[Status]) -> Status:
             "warnings": list(dict.fromkeys(w for status in serving for w in status.warnings)),
         }
     )
+
+
+def describe(
+    tuners: Tuners, pin: Pin, live: Sequence[Member], totals: Totals, now: float
+) -> Status:
+    """All but the drafters and the warnings."""
+    settings, overall = tuners.settings, totals.overall
+
+    def k_in_use(members: Sequence[Member]) -> int:
+        if pin.k is not None:
+            return pin.k
+        if used := sum((member.activity.steps_by_k() for member in members), Counter[int]()):
+            return used.most_common(1)[0][0]
+        return tuners.plan(members[0].replica, pin).best(1) if members else settings.max_k
+
+    latest = max((member.worked_at for member in live), default=0.0)
+    return Status(
+        method=settings.method,
+        placement=settings.placement,
+        k=k_in_use([member for member in live if member.worked_at >= latest - SILENT_SECONDS]),
+        pinned=pin.k,
+        max_k=settings.max_k,
+        lengths=list(settings.lengths),
+        held=next((member.replica.held for member in live if member.replica.held), None),
+        autotuner="tuning" if settings.tuning else "off",
+        drafted_tokens=sum(overall.drafted),
+        accepted_tokens=sum(overall.accepted),
+        mean_accepted_length=overall.mean_accepted_length,
+        acceptance_by_position=overall.acceptance_by_position,
+        by_k=totals.by_k,
+        replicas=[_describe_replica(member, k_in_use([member]), now) for member in live],
+        tuners=tuners.explain(),
+        warnings=[],
+    )
+
+
+def _describe_replica(member: Member, k: int, now: float) -> ReplicaStatus:
+    working, overall = now - member.worked_at < SILENT_SECONDS, member.totals.overall
+    return ReplicaStatus(
+        id=member.replica.id,
+        node=member.replica.node,
+        release=member.replica.release,
+        hardware=member.replica.hardware,
+        k=k,
+        batch_size=member.activity.batch_size() if working else 0,
+        tokens_per_second=member.activity.tokens_per_second() if working else 0,
+        drafted_tokens=sum(overall.drafted),
+        accepted_tokens=sum(overall.accepted),
+    )
+
+
+class DatedStatus(NamedTuple):
+    since: float
+    """When its Autotuner started, by the calendar."""
+    status: Status

@@ -1,7 +1,7 @@
 """Recent steps: a release's, by which a rollout judges it, and one replica's."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -10,6 +10,7 @@ from drafting.step import Step
 
 _ENTRIES = 20_000
 _LEAST_SAMPLES = 5
+_IDLE_SECONDS = 3.0
 
 _WINDOW_SECONDS = 3.0
 _WINDOW_STEPS = 500
@@ -28,8 +29,11 @@ class Evidence:
 class Ledger:
     def __init__(self) -> None:
         self._entries: deque[tuple[float, Evidence]] = deque(maxlen=_ENTRIES)
+        self._wanted_until = float("-inf")
 
-    def add(self, now: float, steps: Iterable[Step]) -> None:
+    def add(self, now: float, steps: Sequence[Step]) -> None:
+        if not steps:
+            return
         drafted = accepted = 0
         waited, tokens = defaultdict[int, float](float), defaultdict[int, int](int)
         for step in steps:
@@ -41,6 +45,15 @@ class Ledger:
                 tokens[band] += size + sum(step.accepted)
         times = {band: 1000 * waited[band] / tokens[band] for band in waited}
         self._entries.append((now, Evidence(drafted, accepted, times)))
+
+    def wants_traffic(self, now: float) -> bool:
+        """Whether it was lately asked, and had no fresh steps."""
+        return now < self._wanted_until
+
+    def ask(self, now: float, seconds: float) -> Evidence:
+        if not self._entries or now - self._entries[-1][0] >= _IDLE_SECONDS:
+            self._wanted_until = now + _IDLE_SECONDS
+        return self.since(now - seconds)
 
     def since(self, start: float) -> Evidence:
         recent = [entry for at, entry in self._entries if at >= start]

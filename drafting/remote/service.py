@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from drafting.fleet.status import DrafterLoad
 from drafting.remote import protocol
+from drafting.remote.load import DrafterLoad
 from drafting.remote.lookahead import Lookahead, Sequence
 from drafting.remote.protocol import Ask, Draft, Drafts, Hello, ProtocolError, Reader
 

@@ -1,4 +1,4 @@
-"""The actor that holds a release's `Fleet`. Serve restarts it, and replicas give its state back."""
+"""The actor that holds a release's `Fleet`. Serve restarts it, and replicas restore its state."""
 
 import logging
 import time
@@ -7,17 +7,15 @@ from functools import partial
 import ray
 
 from cluster.ray_internals import AUTOTUNER
-from drafting.errors import PacelineError
+from drafting.errors import WARNING_PREFIX, PacelineError
 from drafting.fleet.fleet import Fleet
 from drafting.fleet.messages import Pin, Reply, Report
-from drafting.fleet.status import DrafterStatus, Status
+from drafting.fleet.status import DatedStatus, DrafterStatus, Status
 from drafting.fleet.windows import Evidence
 from drafting.remote.protocol import Endpoint
 from serve.config.schema import Config
 from serve.telemetry.decisions import trace_decision
 from serve.telemetry.tracing import start_tracing
-
-WARNING_PREFIX = "Paceline warning: "
 
 
 @ray.remote
@@ -41,8 +39,8 @@ class Autotuner:
     def register(self, endpoint: Endpoint, status: DrafterStatus) -> None:
         self._fleet.register(endpoint, status)
 
-    def dated_status(self) -> tuple[float, Status]:
-        return self._since, self._fleet.status()
+    def dated_status(self) -> DatedStatus:
+        return DatedStatus(self._since, self._fleet.status())
 
     def evidence(self, seconds: float) -> Evidence:
         return self._fleet.evidence(seconds)

@@ -7,12 +7,13 @@ import socket
 import ray
 from ray import serve
 
+from drafting.engine.cpu.setup import CpuShare
 from serve.config.schema import Config
 
 _held: list[socket.socket] = []
 
 
-def claim_cpu_share(config: Config, is_drafter: bool = False) -> tuple[int, int]:
+def claim_cpu_share(config: Config, is_drafter: bool = False) -> CpuShare:
     """Serve's ranks would not do: they count by Ray node, and shift during a rollout. A release's
     replicas hold names of Linux's abstract sockets instead, which are freed when they die."""
     context = serve.get_replica_context()
@@ -27,4 +28,4 @@ def claim_cpu_share(config: Config, is_drafter: bool = False) -> tuple[int, int]
             if rank > 4096:
                 raise
     hosts = {n["NodeManagerHostname"] for n in ray.nodes() if n["Resources"].get("CPU")}
-    return config.cpu_share(rank, context.world_size, is_drafter, len(hosts))
+    return CpuShare(*config.cpu_share(rank, context.world_size, is_drafter, len(hosts)))

@@ -9,15 +9,12 @@ import ray
 from ray import serve
 
 from cluster.autoscaling import LOAD
-from cluster.live.local import keep_replica_on_loopback
 from drafting.engine.drafter.process import DrafterProcess
-from drafting.engine.versions import installed_vllm, version_faults
-from drafting.errors import raise_errors
 from drafting.fleet.status import DrafterStatus
 from serve.config.schema import Config
 from serve.deployments.autotuner_client import AutotunerClient, AutotunerUnreachableError
 from serve.deployments.cpu_slots import claim_cpu_share
-from serve.deployments.target import start_failure
+from serve.deployments.startup import starting
 
 _REPORT_SECONDS = 0.7
 _FROZEN_SECONDS = 30.0
@@ -27,16 +24,12 @@ class Drafter:
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
         context, spec = serve.get_replica_context(), config.drafter_spec()
         assert spec
-        try:
-            slot, slots = claim_cpu_share(config, is_drafter=True) if spec.on_cpu else (0, 1)
-            keep_replica_on_loopback()
-            raise_errors(version_faults(installed_vllm()))
+        with starting():
+            share = claim_cpu_share(config, is_drafter=True) if spec.on_cpu else None
             host = ray.util.get_node_ip_address()
             self._drafter = await asyncio.to_thread(
-                DrafterProcess, spec, context.replica_tag, host, slot, slots
+                DrafterProcess, spec, context.replica_tag, host, share
             )
-        except Exception as error:
-            raise start_failure(error) from None
         self._reporting = asyncio.create_task(self._report())
 
     async def _report(self) -> None:

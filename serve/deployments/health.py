@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from serve.deployments.control_loop import Link
+from serve.deployments.control_loop import ControlLoop
 
 if TYPE_CHECKING:
     from drafting.engine.server import Engine
@@ -53,8 +53,8 @@ def _children_at_work() -> tuple[float, bool]:
 
 
 class Watchdog:
-    def __init__(self, engine: "Engine", link: Link, stalls: StallDetector) -> None:
-        self._engine, self._link = engine, link
+    def __init__(self, engine: "Engine", loop: ControlLoop, stalls: StallDetector) -> None:
+        self._engine, self._loop = engine, loop
         self._stalls = stalls
         self._failure: str | None = None
         self._task = asyncio.create_task(self._watch())
@@ -73,7 +73,7 @@ class Watchdog:
             await asyncio.sleep(1)
             if time.monotonic() - slept_at > _FROZEN_SECONDS:
                 continue  # the whole server was suspended, and the engine has had no time to answer
-            if self._stalls.stalled(self._link.unanswered_seconds):
+            if self._stalls.stalled(self._loop.unanswered_seconds):
                 self._failure = "the engine has stopped answering"
         logger.error("Ending this replica, since %s. Serve will replace it.", self.ailment())
         # A dead engine's workers are no longer this process's descendants.
@@ -81,4 +81,4 @@ class Watchdog:
             with contextlib.suppress(psutil.Error):
                 child.kill()
         self._engine.fail_requests()
-        self._link.note_failure()
+        self._loop.note_failure()

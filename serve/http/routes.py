@@ -9,8 +9,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from drafting.errors import PacelineError
 from drafting.fleet.status import Status
 from serve.deployments.autotuner_client import AutotunerUnreachableError
-from serve.deployments.control_loop import Link
+from serve.deployments.control_loop import ControlLoop
 from serve.http.errors import error_response
+from serve.http.speculation import read_status, set_pin
 from serve.telemetry.scrape import all_metrics
 
 _MAX_PIN_BYTES = 1024
@@ -22,7 +23,7 @@ class PinRequest(BaseModel):
     pinned: int | None
 
 
-def add_routes(app: FastAPI, link: Link, ailment: Callable[[], str | None]) -> None:
+def add_routes(app: FastAPI, loop: ControlLoop, ailment: Callable[[], str | None]) -> None:
     router = APIRouter()
 
     @router.get("/health")
@@ -37,7 +38,7 @@ def add_routes(app: FastAPI, link: Link, ailment: Callable[[], str | None]) -> N
 
     @router.get("/speculation")
     async def speculation() -> Status:
-        return await link.status()
+        return await read_status(loop)
 
     @router.put("/speculation", response_model=Status)
     async def pin(request: Request) -> Status | Response:
@@ -48,7 +49,7 @@ def add_routes(app: FastAPI, link: Link, ailment: Callable[[], str | None]) -> N
             if len(body) > _MAX_PIN_BYTES:
                 return error_response(413, f"the body is over the limit of {_MAX_PIN_BYTES} bytes")
         try:
-            return await link.pin(PinRequest.model_validate_json(body).pinned)
+            return await set_pin(loop, PinRequest.model_validate_json(body).pinned)
         except ValidationError:
             return error_response(400, 'send {"pinned": K} with a whole K, or {"pinned": null}')
         except PacelineError as refusal:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from serve.deployments.control_loop import Link
+from serve.deployments.control_loop import ControlLoop
 from serve.http.admission import Traffic
 
 
@@ -24,14 +24,16 @@ def _by_position(values: list[float] | tuple[int, ...]) -> dict[str, float]:
 
 
 class ReplicaMetrics(Collector):
-    def __init__(self, link: Link, traffic: Traffic, ailment: Callable[[], str | None]) -> None:
-        self._link, self._traffic, self._ailment = link, traffic, ailment
+    def __init__(
+        self, loop: ControlLoop, traffic: Traffic, ailment: Callable[[], str | None]
+    ) -> None:
+        self._loop, self._traffic, self._ailment = loop, traffic, ailment
 
     def collect(self) -> Iterator[Metric]:
-        link, traffic = self._link, self._traffic
-        totals, outlook = link.totals, link.outlook
+        state, traffic = self._loop.state, self._traffic
+        totals, outlook = state.totals, state.outlook
         overall = totals.overall
-        yield _family("k", "The K of most recent steps.", link.k)
+        yield _family("k", "The K of most recent steps.", state.k)
         steps = {str(k): tally.steps for k, tally in totals.by_k.items()}
         yield _family("steps_total", "Steps that decoded.", steps, "k")
         for name, counts in (("drafted", overall.drafted), ("accepted", overall.accepted)):
@@ -46,11 +48,13 @@ class ReplicaMetrics(Collector):
         if outlook.gain is not None:
             yield _family("estimated_gain", "Predicted speed over that at K=0.", outlook.gain)
         yield _family("acceptance_collapsed", "1 while the tuner says so.", outlook.collapsed)
-        yield _family("drafter_wait_seconds_total", "Waits for separate drafters.", link.waited)
-        yield _family("drafter_stalls_total", "Drafters given up on as late.", link.stalls)
-        yield _family("tuner_up", "1 while the Autotuner answers.", link.in_sync)
+        yield _family("drafter_wait_seconds_total", "Waits for separate drafters.", state.waited)
+        yield _family("drafter_stalls_total", "Drafters given up on as late.", state.stalls)
+        yield _family("tuner_up", "1 while the Autotuner answers.", state.connected)
         yield _family("engine_up", "1 while requests would be served.", not self._ailment())
-        yield _family("engine_busy_seconds", "Age of the current step.", link.unanswered_seconds)
+        yield _family(
+            "engine_busy_seconds", "Age of the current step.", self._loop.unanswered_seconds
+        )
         failed = "When an engine of this release last died or froze."
         yield _family("last_engine_failure_timestamp_seconds", failed, outlook.failed_at)
         yield _family("requests_in_flight", "Requests running or queued.", traffic.in_flight)

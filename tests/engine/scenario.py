@@ -17,6 +17,7 @@ import numpy as np
 from drafting import Plan
 from drafting.counts import Totals
 from drafting.engine.cpu.environment import cpu_environment, usable_cores
+from drafting.engine.cpu.setup import CpuShare
 from drafting.engine.drafter.process import DrafterProcess
 from drafting.engine.options import paceline_options
 from serve.config.schema import Config
@@ -89,7 +90,7 @@ def generate(engine, requests, ids=itertools.count()):  # noqa: B008
 
 def main(args, runner, samples=0):
     spec = Config.model_validate(args).drafter_spec()
-    drafter = spec and DrafterProcess(spec, "drafter", "127.0.0.1", slots=2)
+    drafter = spec and DrafterProcess(spec, "drafter", "127.0.0.1", CpuShare(0, 2))
     engine = start(args, runner)
     scheduler = engine.engine_core.engine_core.scheduler
     scheduler.exchange(Restless.fixed(0))

@@ -33,7 +33,7 @@ LONG = {"temperature": 0, "max_tokens": 900, "ignore_eos": True}
 
 def start_drafter(models, name):
     spec = Config.model_validate(args_for(models, "separate")).drafter_spec()
-    return DrafterProcess(spec, name, "127.0.0.1", slots=2)
+    return DrafterProcess(spec, name, "127.0.0.1", CpuShare(0, 2))
 
 
 class Target:
@@ -248,6 +248,7 @@ OTHER_TARGET = """
 import json, sys, time
 from drafting.remote.client import RemoteDrafts
 from drafting.remote.protocol import Endpoint
+from drafting.engine.cpu.setup import CpuShare
 remote = RemoteDrafts(512)
 while True:
     remote.connect([Endpoint(**json.loads(sys.argv[1]))])

@@ -1,13 +1,17 @@
+import pickle
 import shutil
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from drafting.counts import Totals
 from drafting.errors import PacelineError
-from drafting.fleet.fleet import Fleet, Pin, Replica, Report, Settings
+from drafting.fleet import Fleet, Pin, Replica, Report, Settings
+from drafting.fleet.replica_state import ReplicaState
 from drafting.fleet.state_file import StateFile
 from tests.unit.simulation import World
 
@@ -23,18 +27,23 @@ class Clock:
 
 
 class Member:
-    """A replica, as `serve.deployments.control_loop` plays it."""
+    """A replica's real state, with a simulated engine."""
 
     def __init__(self, name, chance, hardware="MI355X", held=None):
-        self.replica, self.world = Replica(name, "node", hardware, held), World(chance)
-        self.totals, self.pin, self.backup = Totals(), Pin(), None
+        self.state = ReplicaState(Replica(name, "node", hardware, held), SETTINGS)
+        self.world = World(chance)
 
-    def report(self, fleet, steps=(), restore=False):
-        self.totals += Totals.of(steps)
-        backup = self.backup if restore else None
-        reply = fleet.report(Report(self.replica, list(steps), self.totals, self.pin, backup))
-        self.pin, self.backup = reply.pin, reply.backup or self.backup
-        return reply.plan
+    def report(self, fleet, steps=()):
+        self.state.add(list(steps))
+        if not self.state.connected:  # as the fleet's own replicas are
+            self.state.configure(fleet._tuners.settings)
+        self.sent = self.state.report()
+        self.reply = fleet.report(self.sent)
+        self.state.receive(self.reply)
+        return self.reply.plan
+
+    def steps(self, count):
+        return [self.world.step(2, 8) for _ in range(count)]
 
     def work(self, fleet, clock, reports=30):
         plan = self.report(fleet)
@@ -75,7 +84,7 @@ def test_totals_cover_the_fleet_and_outlive_replicas(clock):
     fleet, members = Fleet(SETTINGS, clock), [Member("a", 0.8), Member("b", 0.8)]
     for member in members:
         member.work(fleet, clock)
-    drafted = sum(sum(member.totals.overall.drafted) for member in members)
+    drafted = sum(sum(member.state.totals.overall.drafted) for member in members)
     for _ in range(2):
         clock.now += 4000
         members[1].report(fleet)
@@ -93,10 +102,98 @@ def test_a_restarted_autotuner_gets_everything_back(clock):
     member.report(fleet)
 
     restarted = Fleet(SETTINGS, clock)
-    assert member.report(restarted, restore=True).choose(8) == 3
+    member.state.disconnect()
+    assert member.report(restarted).choose(8) == 3
     assert restarted.status().drafted_tokens == fleet.status().drafted_tokens
     restarted.pin(None)
     assert member.report(restarted).best(8) == 0  # learned, and the replica's older pin loses
+
+
+EVENTS = ["report", "request lost", "reply lost", "restart"]
+
+
+@given(st.lists(st.tuples(st.sampled_from(EVENTS), st.integers(0, 2)), max_size=25))
+def test_totals_stay_exact_through_failed_calls_and_restarts(events):
+    settings = replace(SETTINGS, tuning=False)
+    fleet, members = Fleet(settings), [Member(name, 0.7) for name in "abc"]
+
+    def everyone_reports():
+        for member in members:
+            member.report(fleet)
+
+    everyone_reports()
+    unanswered = set()
+    for event, index in events:
+        member = members[index]
+        if event == "report":
+            member.report(fleet, member.steps(3))
+            unanswered.discard(index)
+        elif event == "restart" and not unanswered:  # such a report may be counted twice
+            fleet = Fleet(settings)
+            for each in members:
+                each.state.disconnect()
+            everyone_reports()
+        elif event != "restart":
+            member.state.add(member.steps(2))
+            report = member.state.report()
+            member.state.disconnect()
+            if event == "reply lost":
+                fleet.report(report)
+                unanswered.add(index)
+    everyone_reports()
+    status = fleet.status()
+    assert status.by_k == sum((member.state.totals for member in members), Totals()).by_k
+    assert {r.id: r.accepted_tokens for r in status.replicas} == {
+        name: sum(member.state.totals.overall.accepted)
+        for name, member in zip("abc", members, strict=True)
+    }
+
+
+def test_a_report_has_only_steps_and_a_reply_does_not_grow_with_the_fleet(clock):
+    def reply_bytes(count):
+        fleet, members = Fleet(SETTINGS, clock), [Member(str(n), 0.8) for n in range(count)]
+        for member in members:
+            member.report(fleet, member.steps(5))
+        clock.now += 3
+        member.report(fleet, member.steps(5))
+        assert member.sent.sync is None
+        assert member.reply.backup.memories
+        return len(pickle.dumps(member.reply))
+
+    assert reply_bytes(200) < 1.1 * reply_bytes(2)
+
+
+def test_without_its_autotuner_a_replica_shows_what_it_last_knew(clock):
+    fleet, other, member = Fleet(SETTINGS, clock), Member("other", 0.8), Member("a", 0.8)
+    other.work(fleet, clock)
+    member.work(fleet, clock)
+    fleet.pin(1)
+    member.report(fleet)
+    member.state.add(member.steps(10))
+    alone = member.state.status_alone()
+    assert (alone.autotuner, alone.pinned, alone.k) == ("unreachable", 1, 1)
+    assert alone.drafted_tokens == fleet.status().drafted_tokens + 10 * 8 * 2
+    assert [replica.id for replica in alone.replicas] == ["a"]
+    assert alone.tuners["MI355X"].acceptance_by_position[0] == pytest.approx(0.8, abs=0.05)
+
+
+@pytest.mark.parametrize(("pins", "k"), [([Pin(1, 1), Pin(3, 2)], 3), ([Pin(1, 1), Pin(9, 2)], 1)])
+def test_a_new_release_takes_the_latest_pin_that_it_can_follow(pins, k):
+    member = Member("a", 0.8)
+    member.state.inherit(pins)
+    assert member.state.plan_alone().choose(8) == member.report(Fleet(SETTINGS)).choose(8) == k
+
+
+def test_new_settings_and_a_failure_reach_the_fleet_from_a_connected_replica(clock):
+    fleet, member, other = Fleet(SETTINGS, clock), Member("a", 0.02), Member("b", 0.02)
+    member.work(fleet, clock)
+    member.state.configure(replace(SETTINGS, lengths=(0, 4)))
+    assert member.report(fleet).best(8) == 0
+    assert fleet.status().lengths == [0, 4]
+    member.state.note_failure()
+    member.report(fleet)
+    other.report(fleet)
+    assert other.state.outlook.failed_at == member.state.outlook.failed_at > 0
 
 
 @pytest.mark.parametrize("k", [-1, 5])
@@ -143,7 +240,7 @@ def test_version_2_state_opens_with_contexts_prompts_and_catch_up(tmp_path):
     path = shutil.copy(SAMPLE.with_name("tuner-state-v2.json"), tmp_path)
     saved = StateFile(path, SETTINGS.identity).load()["MI355X"]
     fleet = Fleet(replace(SETTINGS, state_path=path))
-    kept = fleet.report(Report(Replica("a", "node", "MI355X"), [], Totals())).backup
+    kept = fleet.report(Report(Replica("a", "node", "MI355X"), [])).backup
     memory = kept.memories["MI355X"]
     assert fleet.status().warnings == []
     assert {cost.context_tokens for cost in memory.costs} == {8 * 1000, 8 * 50_000}
@@ -151,7 +248,7 @@ def test_version_2_state_opens_with_contexts_prompts_and_catch_up(tmp_path):
         assert cost.seconds == pytest.approx(before.seconds, rel=0.08)
     assert memory.prompts[0].token_seconds == pytest.approx(1e-4, rel=0.1)
     assert memory.catch_up_token_seconds == pytest.approx(saved.catch_up_token_seconds, rel=0.1)
-    fleet.report(Report(Replica("a", "node", "MI355X"), [World().step(0, 8)], Totals()))
+    fleet.report(Report(Replica("a", "node", "MI355X"), [World().step(0, 8)]))
     fleet.save()
     assert '"version": 2' in Path(path).read_text()
     assert StateFile(path, SETTINGS.identity).load()["MI355X"].prompts

@@ -15,12 +15,10 @@ import time
 from collections.abc import Mapping
 from typing import IO
 
-from drafting.engine.cpu.defaults import cpu_options
-from drafting.engine.cpu.environment import cpu_environment, usable_cores
+from drafting.engine.cpu.setup import CpuShare, set_up_cpu
 from drafting.engine.options import drafter_options
 from drafting.environment import BOUND_CORES, NO_WORKER_PROCESS, QUIET_ENVIRONMENT
-from drafting.errors import NOTE_PREFIX
-from drafting.fleet.status import DrafterLoad
+from drafting.remote.load import DrafterLoad
 from drafting.remote.protocol import Endpoint
 from drafting.spec import DrafterSpec
 
@@ -30,18 +28,14 @@ _CPU_BRANCHES, _GPU_BRANCHES = 4, 256
 
 class DrafterProcess:
     def __init__(
-        self, spec: DrafterSpec, name: str, host: str, slot: int = 0, slots: int = 1
+        self, spec: DrafterSpec, name: str, host: str, share: CpuShare | None = None
     ) -> None:
         """Return once it is listening."""
         options = drafter_options(spec)
         environ: Mapping[str, str] = QUIET_ENVIRONMENT | os.environ
         if spec.on_cpu:
-            options, precision = cpu_options(options, environ, slots)
-            print(f"{NOTE_PREFIX}{spec.model} runs in {precision}.", flush=True)
-            environ = {
-                **environ,
-                **cpu_environment(options, environ, usable_cores(), 1, slot, slots),
-            }
+            options, added = set_up_cpu(options, environ, 1, share or CpuShare())
+            environ = {**environ, **added}
         reading, writing = os.pipe()
         job = {
             "options": options,

@@ -5,8 +5,7 @@ from pathlib import Path
 import click
 
 from drafting.engine.support.logs import error_in, points_at_the_log, stage_in
-from drafting.errors import NOTE_PREFIX, START_FAILED
-from serve.deployments.autotuner import WARNING_PREFIX
+from drafting.errors import NOTE_PREFIX, START_FAILED, WARNING_PREFIX
 
 
 class RayLogs:

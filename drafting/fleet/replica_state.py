@@ -1,0 +1,97 @@
+"""What one replica knows of its fleet, and owes it. `ControlLoop` carries the messages."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from drafting.counts import Totals
+from drafting.fleet.members import Member
+from drafting.fleet.messages import Backup, Outlook, Pin, Replica, Reply, Report, Settings, Sync
+from drafting.fleet.pins import later
+from drafting.fleet.status import Status, describe
+from drafting.fleet.tuners import Tuners
+from drafting.fleet.windows import Activity
+from drafting.plan import Plan
+from drafting.step import Step
+
+_UNREACHABLE = (
+    "The Autotuner does not answer. Replicas keep their last plan until Serve restarts it; "
+    "this is one replica's view."
+)
+
+
+class ReplicaState:
+    """Each `report` is followed by `receive` or `disconnect`, before the next."""
+
+    def __init__(
+        self, replica: Replica, settings: Settings, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.connected = False
+        self.pin, self.outlook = Pin(), Outlook()
+        self.k = settings.max_k
+        """That of most recent steps."""
+        self.waited, self.stalls = 0.0, 0
+        self._own, self._clock = Member(replica), clock
+        self._backup = Backup()
+        self._steps: list[Step] = []
+        self._sent = self._acknowledged = Totals()
+        self.configure(settings)
+
+    @property
+    def totals(self) -> Totals:
+        return self._own.totals
+
+    def configure(self, settings: Settings) -> None:
+        self._settings, self._has_news = replace(settings, stamp=time.time()), True
+
+    def note_failure(self) -> None:
+        self.outlook, self._has_news = replace(self.outlook, failed_at=time.time()), True
+
+    def inherit(self, pins: Iterable[Pin]) -> None:
+        """The latest of other releases' pins that this one can follow."""
+        for pin in pins:
+            if (pin.k or 0) <= self._settings.max_k:
+                self.pin = later(self.pin, pin)
+
+    def add(self, steps: list[Step]) -> None:
+        own = self._own
+        own.totals += Totals.of(steps)
+        own.activity.add(steps)
+        own.worked_at = self._clock()
+        self.k = next((k for k, _ in own.activity.steps_by_k().most_common(1)), self.k)
+        self.waited += sum(step.waited for step in steps)
+        self.stalls += sum(step.stalls for step in steps)
+        self._steps += steps
+
+    def report(self) -> Report:
+        sync = None
+        if self._has_news or not self.connected:
+            counts = self.totals, self._acknowledged
+            sync = Sync(self._settings, self.pin, self._backup, *counts, self.outlook.failed_at)
+        steps, self._steps, self._sent, self._has_news = self._steps, [], self.totals, False
+        return Report(self._own.replica, steps, sync)
+
+    def receive(self, reply: Reply) -> None:
+        self.connected, self._acknowledged = True, self._sent
+        if reply.pin != self.pin:
+            self.pin, self._own.activity = reply.pin, Activity()
+        memories = reply.backup.memories or self._backup.memories
+        self._backup = replace(reply.backup, memories=memories)
+        failed_at = max(reply.outlook.failed_at, self.outlook.failed_at)
+        self.outlook = replace(reply.outlook, failed_at=failed_at)
+
+    def disconnect(self) -> None:
+        """A call has failed. If the Autotuner restarts, it needs its state back."""
+        self.connected = False
+
+    def plan_alone(self) -> Plan:
+        """For a replica that starts while the Autotuner is away."""
+        return Tuners(self._settings, {}).plan(self._own.replica, self.pin)
+
+    def status_alone(self) -> Status:
+        tuners, held = Tuners(self._settings, self._backup.memories), self._own.replica.held
+        totals = self._backup.totals + (self.totals - self._acknowledged)
+        status = describe(tuners, self.pin, [self._own], totals, self._clock())
+        status.autotuner = "unreachable"
+        status.warnings = [*tuners.warnings(), *filter(None, [held]), _UNREACHABLE]
+        return status

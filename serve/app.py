@@ -15,8 +15,8 @@ from cluster.ray_internals import AUTOTUNER, any_replica_runs
 from drafting.engine.versions import installed_vllm
 from drafting.environment import CHECKED
 from drafting.errors import PacelineError, raise_errors
+from serve.config import Config
 from serve.config.preflight import drafting_faults, engine_faults, parser_faults
-from serve.config.schema import Config
 from serve.config.validation import read_args
 from serve.deployments.autotuner import Autotuner
 from serve.deployments.drafter import Drafter

@@ -23,8 +23,8 @@ from drafting.engine.options import (
 from drafting.engine.process import plain_vllm_command
 from serve.bench.ports import free_port
 from serve.bench.server import Launch, serving
+from serve.config import Config
 from serve.config.file import App, ConfigFile
-from serve.config.schema import Config
 
 _SEPARATE_KEYS = ("placement", "replicas", "accelerator", "num_gpus", "engine_args", "overlap")
 _NOTABLE_OPTIONS = ("quantization", "kv_cache_dtype", "max_num_seqs", "max_num_batched_tokens")

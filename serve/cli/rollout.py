@@ -34,9 +34,9 @@ from drafting.fleet.windows import Evidence
 from serve.cli.check import check_file
 from serve.cli.shared.live_cluster import LiveCluster, look_over
 from serve.cli.shared.output import complain, print_faults, say
+from serve.config import RolloutConfig
 from serve.config.deployed import as_deployed, changes
 from serve.config.file import App, ConfigFile, live_app
-from serve.config.schema import RolloutConfig
 
 _MANAGED = (
     "a RayService manages this cluster, and would undo a rollout. Upgrade it with `paceline render "

@@ -1,8 +1,8 @@
 """A config: its schema, its file, its checks, and its form once deployed."""
 
-from serve.config.schema import (
+from serve.config.schema import Config, scaled
+from serve.config.sections import (
     AutotuneConfig,
-    Config,
     Count,
     DrafterConfig,
     Length,
@@ -14,7 +14,6 @@ from serve.config.schema import (
     Section,
     TargetConfig,
     TracingConfig,
-    scaled,
 )
 
 __all__ = [

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cluster.autoscaling import scale_options
+from serve.config import Config
 from serve.config.file import App
-from serve.config.schema import Config
 from serve.config.validation import read_args
 
 _MOVABLE: Any = {"autotune": True, "rollout": True, "target": {"replicas"}, "drafter": {"replicas"}}

@@ -10,8 +10,8 @@ import yaml
 from cluster.placement.capacity import Demand
 from cluster.placement.options import actor_options
 from drafting.errors import Fault, PacelineError, raise_errors, suggest
+from serve.config import Config
 from serve.config.overrides import with_overrides, with_user_config
-from serve.config.schema import Config
 from serve.config.schema_faults import dotted, mappings
 from serve.config.text_file import read_text
 from serve.config.validation import fold_key, read_args

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from drafting.errors import Fault
-from serve.config.schema import Config, ReplicaRange
+from serve.config import Config, ReplicaRange
 from serve.config.validation import read_args
 
 

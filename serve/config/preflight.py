@@ -9,7 +9,7 @@ from drafting.engine.options import drafter_options, paceline_options
 from drafting.engine.process import option_faults
 from drafting.engine.versions import installed_vllm, version_faults
 from drafting.errors import Fault
-from serve.config.schema import Config
+from serve.config import Config
 
 
 def drafting_faults(config: Config, offline: bool) -> list[Fault]:

@@ -9,7 +9,7 @@ from drafting.engine.options import OWNED_OPTIONS, OWNED_SPECULATIVE_OPTIONS
 from drafting.engine.support.pipeline import pipeline_conflicts
 from drafting.errors import Fault
 from drafting.methods import METHODS
-from serve.config.schema import Config, DrafterConfig
+from serve.config import Config, DrafterConfig
 from serve.config.schema_faults import dotted, section_of, unknown_keys, value_faults
 
 _OPTION_MAPS = ("engine_args", "speculative_args")

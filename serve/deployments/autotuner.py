@@ -13,7 +13,7 @@ from drafting.fleet.messages import Pin, Reply, Report
 from drafting.fleet.status import DatedStatus, DrafterStatus, Status
 from drafting.fleet.windows import Evidence
 from drafting.remote.protocol import Endpoint
-from serve.config.schema import Config
+from serve.config import Config
 from serve.telemetry.decisions import trace_decision
 from serve.telemetry.tracing import start_tracing
 

@@ -8,7 +8,7 @@ import ray
 from ray import serve
 
 from drafting.engine.cpu.setup import CpuShare
-from serve.config.schema import Config
+from serve.config import Config
 
 _held: list[socket.socket] = []
 

@@ -11,7 +11,7 @@ from ray import serve
 from cluster.autoscaling import LOAD
 from drafting.engine.drafter.process import DrafterProcess
 from drafting.fleet.status import DrafterStatus
-from serve.config.schema import Config
+from serve.config import Config
 from serve.deployments.autotuner_client import AutotunerClient, AutotunerUnreachableError
 from serve.deployments.cpu_slots import claim_cpu_share
 from serve.deployments.startup import starting

@@ -17,8 +17,8 @@ from drafting.errors import WARNING_PREFIX, PacelineError, raise_errors
 from drafting.fleet.messages import Replica
 from drafting.fleet.replica_state import ReplicaState
 from drafting.spec import EngineSpec
+from serve.config import Config
 from serve.config.overrides import with_user_config
-from serve.config.schema import Config
 from serve.deployments.control_loop import ControlLoop
 from serve.deployments.cpu_slots import claim_cpu_share
 from serve.deployments.health import StallDetector, Watchdog

@@ -14,7 +14,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from drafting.engine.generations import Generation, generations
-from serve.config.schema import Config
+from serve.config import Config
 from serve.http.disconnects import LEFT
 
 logger = logging.getLogger("ray.serve")

@@ -20,7 +20,7 @@ from drafting.engine.cpu.environment import cpu_environment, usable_cores
 from drafting.engine.cpu.setup import CpuShare
 from drafting.engine.drafter.process import DrafterProcess
 from drafting.engine.options import paceline_options
-from serve.config.schema import Config
+from serve.config import Config
 from tests.engine.interpreter import interpret_triton
 
 ROOT = Path(__file__).parents[2]

@@ -21,7 +21,7 @@ from drafting.engine.options import paceline_options
 from drafting.engine.scheduling.factory import create_scheduler
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.workers.gpu import GpuWorker, init_candidates
-from serve.config.schema import Config
+from serve.config import Config
 from tests.tiny import args_for
 
 

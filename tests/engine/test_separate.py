@@ -23,7 +23,7 @@ from drafting import Plan
 from drafting.engine.drafter.process import DrafterProcess
 from drafting.remote import protocol
 from drafting.remote.protocol import Ask, Commit, Draft, Drafts, Hello, Reader
-from serve.config.schema import Config
+from serve.config import Config
 from tests.engine import scenario
 from tests.servers import ROOT, eventually
 from tests.tiny import VOCAB, args_for

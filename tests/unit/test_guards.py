@@ -7,7 +7,7 @@ import pytest
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from serve.config.schema import TracingConfig
+from serve.config import TracingConfig
 from serve.deployments import health
 from serve.http.keys import Keys, is_loopback
 from serve.telemetry.tracing import start_tracing

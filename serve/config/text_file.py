@@ -1,13 +1,13 @@
 """Reads a text file as people really save it."""
 
-import codecs
+import json
 from pathlib import Path
 
 from drafting.errors import PacelineError
 
 
 def read_text(path: Path, max_mib: int) -> str:
-    """UTF-8, or UTF-16 with its mark, with any line endings turned into `\\n`."""
+    """UTF-8 or UTF-16, with any line endings turned into `\\n`."""
     try:
         with path.open("rb") as file:
             raw = file.read((max_mib << 20) + 1)
@@ -15,9 +15,8 @@ def read_text(path: Path, max_mib: int) -> str:
         raise PacelineError(f"cannot read {path}: {error.strerror}; check the path") from None
     if len(raw) > max_mib << 20:
         raise PacelineError(f"{path} is larger than the limit of {max_mib} MiB; use a smaller file")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise PacelineError(f"{path}, line {line}: this is not UTF-8; save it as UTF-8") from None

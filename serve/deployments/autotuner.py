@@ -14,8 +14,7 @@ from drafting.fleet.status import DatedStatus, DrafterStatus, Status
 from drafting.fleet.windows import Evidence
 from drafting.remote.protocol import Endpoint
 from serve.config import Config
-from serve.telemetry.decisions import trace_decision
-from serve.telemetry.tracing import start_tracing
+from serve.telemetry.tracing import start_tracing, trace_decision
 
 
 @ray.remote

@@ -2,16 +2,14 @@
 
 import os
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx
 from pydantic import ValidationError
 
 from drafting.errors import PacelineError
 from drafting.fleet.status import Status
-from serve.http.keys import ADMIN_KEY, API_KEY, Keys
+from serve.http.keys import ADMIN_KEY, API_KEY, Keys, is_loopback
 
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _TIMEOUT = httpx.Timeout(900, connect=10)
 
 
@@ -34,7 +32,7 @@ def client_options(url: str) -> dict[str, Any]:
         "headers": {"Authorization": f"Bearer {key}"} if key else {},
         "timeout": _TIMEOUT,
         "limits": httpx.Limits(max_connections=None, keepalive_expiry=2),
-        "trust_env": urlsplit(base_url(url)).hostname not in _LOOPBACK,  # no proxy for this machine
+        "trust_env": not is_loopback(httpx.URL(base_url(url)).host),  # no proxy for this machine
     }
 
 

@@ -6,11 +6,14 @@ import threading
 from collections.abc import Sequence
 
 import httpx
+from opentelemetry.context import Context
 from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON, ParentBased, Sampler, TraceIdRatioBased
+from opentelemetry.trace import Tracer
 
+from drafting.tuner.explanation import Decision
 from serve.config import TracingConfig
 
 logger = logging.getLogger("ray.serve")
@@ -47,6 +50,18 @@ def stop_tracing(provider: TracerProvider) -> None:
     flush = threading.Thread(target=provider.shutdown, daemon=True)
     flush.start()
     flush.join(_FLUSH_SECONDS)
+
+
+def trace_decision(tracer: Tracer, method: str, hardware: str, decision: Decision) -> None:
+    facts: dict[str, str | int] = {
+        "paceline.method": method,
+        "paceline.hardware": hardware,
+        "paceline.batch_size": decision.batch_size,
+        "paceline.previous_k": decision.from_k,
+        "paceline.k": decision.to_k,
+        "paceline.reason": decision.reason,
+    }
+    tracer.start_span("tuner decision", Context(), attributes=facts).end()
 
 
 def _sampler(config: TracingConfig) -> Sampler:

@@ -20,6 +20,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from drafting import Plan
+from drafting.engine.cpu.setup import CpuShare
 from drafting.engine.drafter.process import DrafterProcess
 from drafting.remote import protocol
 from drafting.remote.protocol import Ask, Commit, Draft, Drafts, Hello, Reader
@@ -248,7 +249,6 @@ OTHER_TARGET = """
 import json, sys, time
 from drafting.remote.client import RemoteDrafts
 from drafting.remote.protocol import Endpoint
-from drafting.engine.cpu.setup import CpuShare
 remote = RemoteDrafts(512)
 while True:
     remote.connect([Endpoint(**json.loads(sys.argv[1]))])

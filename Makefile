@@ -2,8 +2,11 @@ PYTHON ?= python3.11
 CONFIG ?= config.yaml
 BIN := .venv/bin
 UV := $(BIN)/uv
+NEWEST := .venv/newest
+ON_NEWEST := PYTHONPATH=$(CURDIR)/$(NEWEST):$(CURDIR) $(BIN)/pytest \
+	$(patsubst %,tests/engine/test_%.py,patches support arguments gpu_path) tests/newest
 
-.PHONY: install serve test test-extended lint replay load lock
+.PHONY: install serve test test-extended test-newest lint replay load lock
 
 install: .venv/installed
 
@@ -15,6 +18,18 @@ install: .venv/installed
 	$(UV) pip install --no-config --python $(BIN)/python --no-deps --no-build-isolation -e .
 	touch $@
 
+# The newest vLLM has no CPU build. This is its Python code with the installed build's kernels, for
+# tests to put first on their path. vLLM takes its platform from the end of its version.
+$(NEWEST)/installed: requirements/newest.txt .venv/installed
+	rm -rf $(NEWEST)
+	$(UV) pip install --no-config --python $(BIN)/python --target $(NEWEST) --link-mode copy \
+		--no-deps --require-hashes -r requirements/newest.txt
+	find $(NEWEST)/vllm \( -name '*.so' -o -name vllm-rs \) -delete
+	cp .venv/lib/python*/site-packages/vllm/*.so $(NEWEST)/vllm
+	sed -i '0,/^Version: .*/s//&+cpu/' $(NEWEST)/vllm-*.dist-info/METADATA
+	$(BIN)/python -m compileall -q -j 0 -x third_party $(NEWEST)
+	touch $@
+
 serve: install
 	@exec $(BIN)/paceline run $(CONFIG)
 
@@ -23,11 +38,15 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint
+test: lint $(NEWEST)/installed
 	$(BIN)/pytest
+	$(ON_NEWEST)
 
 test-extended: install
 	$(BIN)/pytest -m extended
+
+test-newest: $(NEWEST)/installed
+	$(ON_NEWEST) -m ''
 
 replay: install
 	$(BIN)/python -m benchmarks.replay

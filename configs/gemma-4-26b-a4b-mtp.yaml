@@ -5,9 +5,6 @@ http_options: {host: 127.0.0.1, port: 8000}
 applications:
   - name: chat
     import_path: serve.app:build
-    runtime_env:
-      env_vars:
-        VLLM_USE_V2_MODEL_RUNNER: '1'
     args:
       target:
         model: google/gemma-4-26B-A4B-it

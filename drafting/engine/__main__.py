@@ -6,10 +6,10 @@ from dataclasses import asdict
 
 import uvloop
 from vllm.entrypoints.launchers.api_server.entry import run_server
-from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
 
 from drafting.engine.arguments import Arguments
 from drafting.engine.drafter.engine import run_drafter
+from drafting.engine.versions import cli_env_setup
 
 if __name__ == "__main__":
     job, options = sys.argv[1], json.loads(sys.argv[2])

@@ -9,12 +9,13 @@ from typing import Annotated, Any, NoReturn
 
 import vllm.config
 from pydantic import TypeAdapter, ValidationError
-from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from drafting.engine.options import merge_dotted
+from drafting.engine.options import SCHEDULER, merge_dotted
+from drafting.engine.plugin import plugin_faults
+from drafting.engine.versions import cli_args
 from drafting.errors import Fault, raise_errors, suggest
 
 _ENGINE_ARGS = "target.engine_args"
@@ -27,7 +28,7 @@ class _Parser(FlexibleArgumentParser):
 
 class Arguments:
     def __init__(self) -> None:
-        self._parser = make_arg_parser(_Parser())
+        self._parser = cli_args().make_arg_parser(_Parser())
         self._flags: dict[str, argparse.Action] = self._parser._option_string_actions
 
     def command_line(self, options: Mapping[str, Any]) -> list[str]:
@@ -59,7 +60,7 @@ class Arguments:
     def parse(self, options: Mapping[str, Any]) -> argparse.Namespace:
         raise_errors(self.faults(options))
         args: argparse.Namespace = self._parser.parse_args(self.command_line(options))
-        validate_parsed_serve_args(args)
+        cli_args().validate_parsed_serve_args(args)
         return args
 
     def faults(self, options: Mapping[str, Any]) -> list[Fault]:
@@ -70,6 +71,8 @@ class Arguments:
             return [Fault(_ENGINE_ARGS, "a dotted key reaches into a value that is no mapping")]
         found = _speculative_faults(options.get("speculative_config", {}))
         found += _parser_name_faults(options)
+        if options.get("scheduler_cls") == SCHEDULER:
+            found += plugin_faults()
         words = []
         for key, value in options.items():
             try:
@@ -79,7 +82,7 @@ class Arguments:
             except (ValueError, TypeError) as error:
                 found.append(Fault(f"{_ENGINE_ARGS}.{key}", _brief(error)))
         try:
-            validate_parsed_serve_args(self._parser.parse_args(words))
+            cli_args().validate_parsed_serve_args(self._parser.parse_args(words))
         except (ValueError, TypeError) as error:
             found.append(Fault(_ENGINE_ARGS, _brief(error)))
         return found

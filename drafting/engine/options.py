@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from drafting.engine.graphs import capture_sizes, k_table
+from drafting.engine.versions import release
 from drafting.spec import DrafterSpec, EngineSpec
 
 # Keys of vLLM's `additional_config`, which our workers read.
@@ -16,6 +17,8 @@ OUTSIDE_DRAFTS = "paceline_outside_drafts"
 TALLY_HEADER = "paceline"
 """Among a request's trace headers, it asks the scheduler for a `RequestTally`, and carries it."""
 
+OUTSIDE_METHOD = "paceline_outside"
+SCHEDULER = "drafting.engine.scheduling.factory.create_scheduler"
 _CPU_WORKER = "drafting.engine.workers.cpu.CpuWorker"
 
 _HTTP = "Ray Serve does the listening; set it under the top-level http_options"
@@ -64,7 +67,7 @@ def plain_options(spec: EngineSpec, k: int) -> dict[str, Any]:
 def paceline_options(spec: EngineSpec) -> dict[str, Any]:
     drafter = spec.speculation
     options = plain_options(spec, drafter.max_k if drafter else 0)
-    options["scheduler_cls"] = "drafting.engine.scheduling.factory.create_scheduler"
+    options["scheduler_cls"] = SCHEDULER
     if spec.on_cpu:
         options.setdefault("worker_cls", _CPU_WORKER)
     if spec.spans_nodes:
@@ -73,7 +76,8 @@ def paceline_options(spec: EngineSpec) -> dict[str, Any]:
         # Inside a placement group vLLM would pick Ray, and ask again for the replica's own GPUs.
         options.setdefault("distributed_executor_backend", "mp")
     if drafter and drafter.separate:
-        options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": drafter.max_k}
+        method = OUTSIDE_METHOD if release(spec.on_cpu).takes_custom_methods else "ngram"
+        options["speculative_config"] = {"method": method, "num_speculative_tokens": drafter.max_k}
         options[f"additional_config.{OUTSIDE_DRAFTS}"] = 1
         options["async_scheduling"] = False  # a step cannot be planned before its drafts are in
     if drafter:
@@ -111,10 +115,16 @@ def drafter_options(spec: DrafterSpec) -> dict[str, Any]:
 
 
 def _capture_every_k(options: dict[str, Any], spec: EngineSpec, lengths: list[int]) -> None:
-    if "cudagraph_capture_size" in json.dumps(options):
+    if "cudagraph_capture_" in json.dumps(options):
         return  # the user chose the sizes, in one of vLLM's several spellings
     max_tokens = spec.whole_number("max_num_batched_tokens", sys.maxsize)
-    options["cudagraph_capture_sizes"] = capture_sizes(lengths, spec.max_num_seqs, max_tokens)
+    sizes = capture_sizes(lengths, spec.max_num_seqs, max_tokens)
+    if release().sizes_graphs_by_requests:
+        options["compilation_config.max_decode_cudagraph_capture_requests"] = spec.max_num_seqs
+        # Drafts of unequal lengths run as prefill.
+        options["compilation_config.max_prefill_cudagraph_capture_tokens"] = sizes[-1]
+    else:
+        options["cudagraph_capture_sizes"] = sizes
 
 
 def merge_dotted(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.serve.exception_handling.handlers.http import http_exception_handler
-from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
 from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
@@ -24,6 +23,7 @@ from drafting.engine.arguments import Arguments
 from drafting.engine.scheduling.factory import Instructions
 from drafting.engine.self_test import exercise, self_test
 from drafting.engine.support.limits import why_k_is_held
+from drafting.engine.versions import cli_env_setup
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
 from drafting.step import Step

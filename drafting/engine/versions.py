@@ -29,6 +29,14 @@ class Release:
     """Otherwise by tokens, in `cudagraph_capture_sizes`."""
     refuses_min_p_and_logit_bias: bool
     """Under speculation."""
+    name_overrides_method: bool
+    """A model's name such as `eagle-…` wins over the configured method."""
+    holds_k_on_dense_ranks: bool
+    """Under data parallelism. It always does for a mixture of experts."""
+    own_rocm_backends: tuple[str, ...]
+    """Beside those that every release has, as with the next."""
+    own_staged_models: tuple[str, ...]
+    """Model types that pass their inner hidden states from stage to stage, on ROCm."""
 
 
 RELEASES = {
@@ -40,6 +48,10 @@ RELEASES = {
         counts_verified_drafts=False,
         sizes_graphs_by_requests=False,
         refuses_min_p_and_logit_bias=True,
+        name_overrides_method=True,
+        holds_k_on_dense_ranks=True,
+        own_rocm_backends=(),
+        own_staged_models=("aria", "telechat"),
     ),
     "0.35.0": Release(
         cli_args="vllm.entrypoints.common.cli_args",
@@ -49,6 +61,14 @@ RELEASES = {
         counts_verified_drafts=True,
         sizes_graphs_by_requests=True,
         refuses_min_p_and_logit_bias=False,
+        name_overrides_method=False,
+        holds_k_on_dense_ranks=False,
+        own_rocm_backends=("ROCM_FLASHMLA_SPARSE_DSV41", "ROCM_OCTAVE", "ROCM_RDNA_ATTN"),
+        own_staged_models=(
+            *("gemma4_text", "gemma4_unified_text", "gpt_oss", "lfm3", "minicpm5_moe"),
+            *("minimax_m3_vl", "minimax_m3_vl_text", "muse_spark_text", "qwen3_vl_moe_text"),
+            "ricursive",
+        ),
     ),
 }
 SUPPORTED = tuple(RELEASES)

@@ -1,11 +1,23 @@
 import os
+from pathlib import Path
 
 import numpy as np
+
+from drafting.engine.versions import release
+
+
+def interpreted_path():
+    """A PYTHONPATH under which every new process calls `interpret_triton`."""
+    here = Path(__file__).parent
+    given = filter(None, [os.environ.get("PYTHONPATH")])
+    return os.pathsep.join([str(here / "interpreted"), *given, str(here.parents[1])])
 
 
 def interpret_triton():
     """Let the V2 runner, which GPUs use, run its Triton kernels on the CPU."""
-    os.environ.update(TRITON_INTERPRET="1", VLLM_USE_V2_MODEL_RUNNER="1")
+    os.environ["TRITON_INTERPRET"] = "1"
+    if release().has_v1_runner:
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
     import triton.backends
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle

@@ -17,11 +17,14 @@ import numpy as np
 from drafting import Plan
 from drafting.counts import Totals
 from drafting.engine.cpu.environment import cpu_environment, usable_cores
+from drafting.engine.cpu.preload import INSPECT_MODELS_HERE
 from drafting.engine.cpu.setup import CpuShare
 from drafting.engine.drafter.process import DrafterProcess
 from drafting.engine.options import paceline_options
+from drafting.engine.versions import release, vllm_release
 from serve.config import Config
-from tests.engine.interpreter import interpret_triton
+from tests.engine.interpreter import interpret_triton, interpreted_path
+from tests.servers import HANG_SECONDS
 
 ROOT = Path(__file__).parents[2]
 RESULT = "RESULT "
@@ -40,7 +43,7 @@ CRAMPED = {
 def in_a_process(module, **job):
     """The result of the `main` of a module like this one."""
     command = [sys.executable, "-m", f"tests.engine.{module}", json.dumps(job)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=500)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=HANG_SECONDS)
     assert RESULT in done.stdout, done.stdout[-4000:] + done.stderr[-4000:]
     return json.loads(done.stdout.partition(RESULT)[2].splitlines()[0])
 
@@ -66,12 +69,15 @@ def start(args, runner):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     if runner == "V2":
         interpret_triton()
+    import vllm
     from vllm import EngineArgs, LLMEngine
 
     from drafting.engine.arguments import Arguments
 
+    INSPECT_MODELS_HERE.apply()
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(Arguments().parse(options)))
-    assert engine.vllm_config.use_v2_model_runner == (runner == "V2")
+    assert vllm.__version__.partition("+")[0] == vllm_release()
+    assert getattr(engine.vllm_config, "use_v2_model_runner", True) == (runner == "V2")
     return engine
 
 
@@ -90,6 +96,8 @@ def generate(engine, requests, ids=itertools.count()):  # noqa: B008
 
 def main(args, runner, samples=0):
     spec = Config.model_validate(args).drafter_spec()
+    if not release().has_v1_runner:
+        os.environ["PYTHONPATH"] = interpreted_path()  # for the drafter
     drafter = spec and DrafterProcess(spec, "drafter", "127.0.0.1", CpuShare(0, 2))
     engine = start(args, runner)
     scheduler = engine.engine_core.engine_core.scheduler
@@ -107,15 +115,17 @@ def main(args, runner, samples=0):
     overall = Totals.of(steps).overall
     metrics = {metric.name.removeprefix("vllm:"): metric for metric in engine.get_metrics()}
     result |= {
+        "vllm_version": sys.modules["vllm"].__version__,
         "verified_k": Counter(max(step.drafted) for step in steps if step.drafted),
         "prefill_steps": sum(step.prefill_tokens > 0 for step in steps),
         "preemptions": metrics["num_preemptions"].value,
     }
     if "drafter" in args:
         result["ours"] = [overall.drafted[0], sum(overall.drafted), list(overall.accepted)]
+        verified = "verified" if release().counts_verified_drafts else "draft"
         result["vllm"] = [
             metrics["spec_decode_num_drafts"].value,
-            metrics["spec_decode_num_draft_tokens"].value,
+            metrics[f"spec_decode_num_{verified}_tokens"].value,
             metrics["spec_decode_num_accepted_tokens_per_pos"].values,
         ]
     if samples:

@@ -1,11 +1,11 @@
 """Options through vLLM's own parser."""
 
 import pytest
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from drafting.checks.models import ROCM_ATTENTION_BACKENDS
 from drafting.engine.arguments import Arguments
-from drafting.engine.options import drafter_options, paceline_options
+from drafting.engine.options import SCHEDULER, drafter_options, paceline_options
+from drafting.engine.process import option_faults
+from drafting.engine.versions import release
 from serve.cli.check import check_file
 from serve.cli.init import list_recipes
 from serve.config import preflight
@@ -74,8 +74,12 @@ def test_wrong_options(arguments, options, key, told):
     assert told in fault.message
 
 
-def test_the_rocm_backends_are_vllms():
-    assert set(ROCM_ATTENTION_BACKENDS) <= AttentionBackendEnum.__members__.keys()
+@pytest.mark.extended
+def test_a_vllm_that_needs_the_plugin_says_when_it_is_left_out(monkeypatch):
+    monkeypatch.setenv("VLLM_PLUGINS", "another")
+    found = option_faults({"scheduler_cls": SCHEDULER})
+    expected = [True] * release().takes_custom_methods
+    assert ["add paceline to VLLM_PLUGINS" in fault.message for fault in found] == expected
 
 
 @pytest.mark.extended

@@ -7,9 +7,9 @@ import torch
 from vllm import EngineArgs, SamplingParams
 from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -17,12 +17,18 @@ from vllm.v1.worker.gpu import cudagraph_utils
 
 from drafting import Plan
 from drafting.engine.arguments import Arguments
+from drafting.engine.cpu.preload import INSPECT_MODELS_HERE
 from drafting.engine.options import paceline_options
+from drafting.engine.patches.graph_batch_sizes import GRAPH_BATCH_SIZES
+from drafting.engine.patches.graph_dispatch import GRAPH_DISPATCH
 from drafting.engine.scheduling.factory import create_scheduler
 from drafting.engine.support.limits import why_k_is_held
-from drafting.engine.workers.gpu import GpuWorker, init_candidates
+from drafting.engine.versions import release, vllm_release
+from drafting.engine.workers.gpu import GpuWorker
 from serve.config import Config
 from tests.tiny import args_for
+
+GRAPH_PATCHES = (GRAPH_DISPATCH, GRAPH_BATCH_SIZES)
 
 
 def gpu_config(models, pair="eagle3", max_k=4, **engine_args):
@@ -31,7 +37,58 @@ def gpu_config(models, pair="eagle3", max_k=4, **engine_args):
     args["target"]["accelerator"] = "MI355X"
     spec = Config.model_validate(args).engine_spec()
     parsed = Arguments().parse(paceline_options(spec))
-    return spec, parsed, EngineArgs.from_cli_args(parsed).create_engine_config()
+    with INSPECT_MODELS_HERE.applied():
+        return spec, parsed, EngineArgs.from_cli_args(parsed).create_engine_config()
+
+
+@pytest.fixture
+def planner(models, monkeypatch):
+    """Runs vLLM's graph planner, and lists each K and batch size that gets no full graph."""
+
+    class OnlyRank:
+        is_first_rank = is_last_rank = True
+
+    monkeypatch.setattr(cudagraph_utils, "get_pp_group", OnlyRank)
+    monkeypatch.setattr(type(current_platform), "get_global_graph_pool", lambda _: None)
+
+    def missed(pair, max_k, without=None, **engine_args):
+        spec, parsed, config = gpu_config(models, pair, max_k, **engine_args)
+        assert parsed.worker_cls == f"{GpuWorker.__module__}.{GpuWorker.__name__}"
+        GRAPH_DISPATCH.apply()  # as that worker does; vLLM's plugins have brought the other
+        if without:
+            without.undo()
+        manager = plan_graphs(config, paceline_options(spec), max_k)
+        found = []
+        for k in spec.speculation.lengths:
+            fullest = min(spec.max_num_seqs, engine_args["max_num_batched_tokens"] // (k + 1))
+            for batch in range(1, fullest + 1):
+                graph = manager.dispatch(batch, batch * (k + 1), k + 1, 0)
+                if graph.cg_mode != CUDAGraphMode.FULL:
+                    found.append((k, batch))
+                else:
+                    assert graph.num_reqs <= max(batch + 8, 1.15 * batch)
+        return found
+
+    yield missed
+    GRAPH_DISPATCH.undo()
+    GRAPH_BATCH_SIZES.apply()
+
+
+def plan_graphs(config, options, max_k):
+    """Undo what the CPU platform did, and let vLLM size the graphs as it would on a GPU."""
+    config.model_config.enforce_eager = False
+    mode, parsed = CUDAGraphMode.FULL_AND_PIECEWISE, Arguments().parse(options)
+    config.compilation_config = parsed.compilation_config
+    config.compilation_config.cudagraph_mode = mode
+    config.compilation_config.cudagraph_capture_sizes = parsed.cudagraph_capture_sizes
+    config._set_cudagraph_sizes()
+    widths = max_k + 1
+    if release().sizes_graphs_by_requests:
+        assert parsed.cudagraph_capture_sizes is None  # which is deprecated
+        widths = config.get_decode_cudagraph_query_lens(widths)
+    manager = cudagraph_utils.CudaGraphManager(config, torch.device("cpu"), mode, widths)
+    manager._graphs_captured = True
+    return manager
 
 
 @pytest.mark.parametrize(
@@ -47,40 +104,28 @@ def gpu_config(models, pair="eagle3", max_k=4, **engine_args):
         ),
     ],
 )
-def test_every_k_has_a_full_graph_at_every_batch_size(
-    models, monkeypatch, pair, max_k, engine_args
-):
-    spec, parsed, config = gpu_config(models, pair, max_k, **engine_args)
-    # Undo what the CPU platform did, and let vLLM size the graphs as it would on a GPU.
-    compilation = config.compilation_config
-    config.model_config.enforce_eager = False
-    compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
-    compilation.cudagraph_capture_sizes = parsed.cudagraph_capture_sizes
-    compilation.max_cudagraph_capture_size = None
-    config._set_cudagraph_sizes()
+def test_every_k_has_a_full_graph_at_every_batch_size(planner, pair, max_k, engine_args):
+    assert planner(pair, max_k, **engine_args) == []
 
-    class OnlyRank:
-        is_first_rank = is_last_rank = True
 
-    monkeypatch.setattr(cudagraph_utils, "get_pp_group", OnlyRank)
-    monkeypatch.setattr(type(current_platform), "get_global_graph_pool", lambda _: None)
-    assert parsed.worker_cls == f"{GpuWorker.__module__}.{GpuWorker.__name__}"
-    monkeypatch.setattr(cudagraph_utils.CudaGraphManager, "_init_candidates", init_candidates)
-    manager = cudagraph_utils.CudaGraphManager(
-        config, torch.device("cpu"), compilation.cudagraph_mode, max_k + 1
-    )
-    manager._graphs_captured = True
-    for k in spec.speculation.lengths:
-        fullest = min(spec.max_num_seqs, engine_args["max_num_batched_tokens"] // (k + 1))
-        for batch in range(1, fullest + 1):
-            graph = manager.dispatch(batch, batch * (k + 1), k + 1, 0)
-            assert graph.cg_mode == CUDAGraphMode.FULL, (k, batch)
-            assert graph.num_reqs <= max(batch + 8, 1.15 * batch)
+@pytest.mark.parametrize("patch", GRAPH_PATCHES, ids=["dispatch", "batch sizes"])
+def test_graphs_are_missed_without_a_patch_on_just_the_releases_that_it_names(planner, patch):
+    missed = planner("eagle3", 5, without=patch, max_num_batched_tokens=8192)
+    assert bool(missed) == (vllm_release() in patch.versions)
 
 
 class Script(Plan):
     def choose(self, batch_size):
         return self.ks.popleft() if len(self.ks) > 1 else self.ks[0]
+
+
+def one_layer(config):
+    shape = {"block_size": 128, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    if vllm_release() == "0.32.0":
+        managers.register_all_kvcache_specs(config)
+        return kv.KVCacheGroupSpec(["layer"], kv.FullAttentionSpec(**shape))
+    full = kv.ManagerConfig(managers.FullAttentionManager, managers.FullAttentionManager.Params())
+    return kv.KVCacheGroup({"layer": kv.AttentionSpec(**shape)}, full, 128)
 
 
 class Pipeline:
@@ -93,15 +138,13 @@ class Pipeline:
         config = gpu_config(models)[2]
         config.scheduler_config.async_scheduling = True
         config.cache_config.num_gpu_blocks = 100
-        register_all_kvcache_specs(config)
-        layer = FullAttentionSpec(block_size=128, num_kv_heads=1, head_size=1, dtype=torch.float32)
         self.scheduler = create_scheduler(
             vllm_config=config,
-            kv_cache_config=KVCacheConfig(100, [], [KVCacheGroupSpec(["layer"], layer)]),
+            kv_cache_config=kv.KVCacheConfig(100, [], [one_layer(config)]),
             structured_output_manager=StructuredOutputManager(config),
             block_size=128,
         )
-        self.now, self.drafting, self.queue = 0.0, 0.0, deque()
+        self.now, self.drafting, self.queue, self.cut = 0.0, 0.0, deque(), {}
         self.scheduler.recorder._clock = lambda: self.now
         self.plan = Script.fixed(0)
         self.plan.ks = deque(ks)
@@ -131,8 +174,20 @@ class Pipeline:
             prompts = 1000 * len(scheduled.scheduled_new_reqs)
             self.now += self.drafting + 10 + max(map(len, drafts.values()), default=0) + prompts
             self.drafting = 100 * scheduled.num_spec_tokens_to_schedule + prompts
-        index = {name: n for n, name in enumerate(names)}
-        self.scheduler.update_from_output(scheduled, ModelRunnerOutput(names, index, sampled))
+        result = ModelRunnerOutput(
+            req_ids=names, sampled_token_ids=sampled, **self.extra(scheduled)
+        )
+        self.scheduler.update_from_output(scheduled, result)
+
+    def extra(self, scheduled):
+        """What each release wants beside the tokens, when `self.cut` drafts were not verified."""
+        names, drafts = list(scheduled.num_scheduled_tokens), scheduled.scheduled_spec_decode_tokens
+        if not release().counts_verified_drafts:
+            scheduled.num_invalid_spec_tokens = self.cut
+            return {"req_id_to_index": {name: n for n, name in enumerate(names)}}
+        drafted = [len(drafts.get(name, ())) for name in names]
+        verified = [n - self.cut.get(name, 0) for name, n in zip(names, drafted, strict=True)]
+        return {"num_drafted_tokens_per_req": drafted, "num_verified_tokens_per_req": verified}
 
 
 def test_async_steps_get_their_own_k_acceptance_and_time(models):
@@ -174,6 +229,16 @@ def test_a_request_aborted_in_flight_is_not_counted(models):
     assert [list(step.accepted) for step in pipeline.run(2)] == [[1], [1]]
 
 
+def test_drafts_that_were_cut_are_not_counted(models):
+    pipeline = Pipeline(models, [3])
+    pipeline.add("1")
+    pipeline.add("2")
+    pipeline.run(3)
+    pipeline.cut = {"1": 2}
+    (step,) = pipeline.run(1)
+    assert (step.k, list(step.drafted), list(step.accepted)) == (3, [1, 3], [1, 2])
+
+
 def test_a_plans_batch_limit_holds_requests_back(models):
     pipeline = Pipeline(models, [2])
     pipeline.plan.max_batch_size = 2
@@ -188,5 +253,9 @@ def test_a_plans_batch_limit_holds_requests_back(models):
 @pytest.mark.extended
 def test_k_is_held_under_data_parallelism_and_for_hybrids_on_a_cpu(models):
     assert why_k_is_held(gpu_config(models)[2]) is None
-    assert "data-parallel" in why_k_is_held(gpu_config(models, data_parallel_size=2)[2])
+    dense = why_k_is_held(gpu_config(models, data_parallel_size=2)[2])
+    assert bool(dense) == release().holds_k_on_dense_ranks
+    experts = {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 4}
+    sparse = gpu_config(models, "ngram", data_parallel_size=2, hf_overrides=experts)[2]
+    assert "data-parallel" in why_k_is_held(sparse)
     assert "hybrid" in why_k_is_held(gpu_config(models, "hybrid", dtype="bfloat16")[2])

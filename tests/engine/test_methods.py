@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from drafting.engine.versions import release
 from tests.engine.scenario import CRAMPED, K_CYCLE, in_a_process
 from tests.tiny import PAIRS, args_for
 
@@ -45,9 +46,8 @@ class Runs:
         cramped = CRAMPED | ({"num_gpu_blocks_override": 16} if target == "gemma4" else {})
         if target not in self.started:
             plain = args_for(self.models, pair, speculate=False, **cramped)
-            self.started[target] = self.pool.submit(
-                run, plain, "V1", SAMPLES * (target == "target")
-            )
+            how = ("V1", SAMPLES * (target == "target")) if release().has_v1_runner else ("V2",)
+            self.started[target] = self.pool.submit(run, plain, *how)
         if (pair, runner) not in self.started:
             samples = SAMPLES * (pair in SAMPLED and runner == "V1")
             args = args_for(self.models, pair, **cramped)
@@ -68,8 +68,7 @@ def runs(models, request):
     runs.pool.shutdown(cancel_futures=True)
 
 
-@pytest.mark.parametrize(("pair", "runner"), CASES)
-class TestMethod:
+class MethodChecks:
     def test_text_is_the_targets_own(self, runs, pair, runner):
         plain, paced = runs.results(pair, runner)
         assert paced["tokens"] == plain["tokens"]
@@ -82,6 +81,11 @@ class TestMethod:
         _, drafted, accepted = paced["ours"]
         assert 0 < sum(accepted) < drafted
         assert paced["ours"] == paced["vllm"]
+
+
+@pytest.mark.parametrize(("pair", "runner"), CASES)
+class TestMethod(MethodChecks):
+    pass
 
 
 def standard_score(first, second):

@@ -4,11 +4,15 @@ process that only inspects the model's class, and in the engine's process. Loads
 
 import gc
 import multiprocessing
+import operator
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing import forkserver
 from multiprocessing.context import ForkServerContext, ForkServerProcess
+
+from drafting.engine.patches.apply import Patch
+from drafting.engine.versions import SUPPORTED
 
 
 class _EngineProcess(ForkServerProcess):
@@ -25,6 +29,13 @@ class _EngineProcess(ForkServerProcess):
 
 class _Context(ForkServerContext):
     Process = _EngineProcess
+
+
+FORK_SERVER = Patch("vllm.v1.engine.utils:get_mp_context", SUPPORTED, lambda _: _Context)
+# vLLM does it in another process, so as to leave the GPU untouched.
+INSPECT_MODELS_HERE = Patch(
+    "vllm.model_executor.models.registry:_run_in_subprocess", SUPPORTED, lambda _: operator.call
+)
 
 
 @contextmanager
@@ -44,15 +55,6 @@ def loading_vllm(engine_too: bool) -> Iterator[None]:
     finally:
         gc.enable()
 
-    inspect_models_here()
+    INSPECT_MODELS_HERE.apply()
     if engine_too:
-        from vllm.v1.engine import utils
-
-        utils.get_mp_context = _Context
-
-
-def inspect_models_here() -> None:
-    """vLLM does it in another process, so as to leave the GPU untouched."""
-    from vllm.model_executor.models import registry
-
-    registry._run_in_subprocess = lambda inspect: inspect()
+        FORK_SERVER.apply()

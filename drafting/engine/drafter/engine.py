@@ -19,7 +19,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 
 from drafting.engine.arguments import Arguments
-from drafting.engine.cpu.preload import inspect_models_here
+from drafting.engine.cpu.preload import INSPECT_MODELS_HERE
 from drafting.remote.lookahead import Guesses, Lookahead
 from drafting.remote.service import Service
 
@@ -79,7 +79,7 @@ def run_drafter(job: Mapping[str, Any]) -> None:
     with open(job["reports"], "w", buffering=1) as reports:
         try:
             if current_platform.is_cpu():
-                inspect_models_here()
+                INSPECT_MODELS_HERE.apply()
             generator = VllmGenerator(job["options"], job["overlap"])
             generator.warm_up()
             family = socket.AF_INET6 if ":" in job["host"] else socket.AF_INET

@@ -10,6 +10,8 @@ import torch
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 
+from drafting.engine.patches.apply import override
+
 # The kernels work on whole vectors.
 _VECTOR = 32
 
@@ -17,9 +19,13 @@ _VECTOR = 32
 def fuse(model: Any) -> None:
     for layer in model.modules():
         if type(layer) is RMSNorm and not layer.variance_size_override:
-            layer._forward_method = partial(_rms_norm, layer)
+            _run_with(layer, partial(_rms_norm, layer))
         elif type(layer) is SiluAndMul:
-            layer._forward_method = _silu_and_mul
+            _run_with(layer, _silu_and_mul)
+
+
+def _run_with(layer: Any, kernel: Any) -> None:
+    override(layer, "_forward_method", lambda _: kernel)
 
 
 def _suits(x: Any) -> bool:

@@ -10,42 +10,53 @@ import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from vllm.logger import init_logger
-from vllm.model_executor.layers import utils
+
+from drafting.engine.patches.apply import Patch
+from drafting.engine.versions import SUPPORTED
 
 logger = init_logger("vllm.paceline")
 
-_vllm_dispatch = utils.dispatch_cpu_unquantized_gemm
 _FLOAT32_ROUNDING = 2.0**-24
 _WEIGHTS_AT_ONCE = 1 << 18  # what stays in the processor's cache
+
+_waiting: list["HalfLinear"] = []
+
+
+def _halving(vllm_dispatch: Any) -> Any:
+    def dispatch(layer: Any, remove_weight: bool) -> None:
+        weight = layer.weight.detach()
+        if weight.is_meta or weight.ndim != 2 or not (scale := float16_scale(weight)):
+            vllm_dispatch(layer, remove_weight)
+            return
+        layer.cpu_linear = HalfLinear(weight, scale)
+        if remove_weight:  # else an embedding, which is multiplied only if it is also the head
+            layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
+            _waiting.append(layer.cpu_linear)
+
+    return dispatch
+
+
+HALF_WEIGHTS = Patch(
+    "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm", SUPPORTED, _halving
+)
 
 
 @contextmanager
 def half_weights() -> Iterator[None]:
     """For the models that are loaded in this block."""
-    waiting: list[HalfLinear] = []
-
-    def dispatch(layer: Any, remove_weight: bool) -> None:
-        weight = layer.weight.detach()
-        if weight.is_meta or weight.ndim != 2 or not (scale := float16_scale(weight)):
-            _vllm_dispatch(layer, remove_weight)
-            return
-        layer.cpu_linear = HalfLinear(weight, scale)
-        if remove_weight:  # else an embedding, which is multiplied only if it is also the head
-            layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
-            waiting.append(layer.cpu_linear)
-
-    if "fbgemm" in torch.backends.quantized.supported_engines:  # x86 with AVX2
-        utils.dispatch_cpu_unquantized_gemm = dispatch
+    has_kernel = "fbgemm" in torch.backends.quantized.supported_engines  # x86 with AVX2
     try:
-        yield
+        with HALF_WEIGHTS.applied() if has_kernel else nullcontext():
+            yield
     finally:
-        utils.dispatch_cpu_unquantized_gemm = _vllm_dispatch
+        waiting = _waiting.copy()
+        _waiting.clear()
     # One core packs only 100 million weights a second, and a new thread is bound to this one's.
     unbind = partial(os.sched_setaffinity, 0, os.sched_getaffinity(os.getppid()))
     with ThreadPoolExecutor(torch.get_num_threads(), initializer=unbind) as pool:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from drafting.engine.patches.apply import override
+
 # The kernel works on whole tiles.
 _TILE = 32
 
@@ -38,5 +40,5 @@ def _quantize(layer: Any) -> bool:
         y = torch.ops._C.int8_scaled_mm_with_quant(x, packed, scale, None, torch.bfloat16, True)
         return y if bias is None else y + bias.to(y.dtype)
 
-    layer.cpu_linear = linear
+    override(layer, "cpu_linear", lambda _: linear)
     return True

@@ -1,16 +1,12 @@
-"""Mends two faults in how vLLM 0.32 verifies sampled drafts on a CPU."""
+"""Two faults in how vLLM's V1 model runner verifies sampled drafts on a CPU."""
 
 from typing import Any
 
 import torch
-from vllm.v1.sample import rejection_sampler
 
-_vllm_top_k_top_p = rejection_sampler.apply_top_k_top_p
+from drafting.engine.patches.apply import Patch
 
-
-def mend_rejection_sampler() -> None:
-    rejection_sampler.expand_batch_to_tokens = _expand_batch_to_tokens
-    rejection_sampler.apply_top_k_top_p = _top_k_top_p
+_SAMPLER = "vllm.v1.sample.rejection_sampler"
 
 
 def _expand_batch_to_tokens(
@@ -23,6 +19,12 @@ def _expand_batch_to_tokens(
     return values.repeat_interleave(counts, output_size=num_tokens)
 
 
-def _top_k_top_p(logits: Any, top_k: Any, top_p: Any) -> Any:
+def _unless_empty(top_k_top_p: Any) -> Any:
     """In a step without drafts, a request with top_k would stop the engine."""
-    return _vllm_top_k_top_p(logits, top_k, top_p) if len(logits) else logits
+    return lambda logits, *limits: top_k_top_p(logits, *limits) if len(logits) else logits
+
+
+EXPAND_SAMPLING = Patch(
+    f"{_SAMPLER}:expand_batch_to_tokens", ("0.32.0",), lambda _: _expand_batch_to_tokens
+)
+TOP_K_WITHOUT_DRAFTS = Patch(f"{_SAMPLER}:apply_top_k_top_p", ("0.32.0",), _unless_empty)

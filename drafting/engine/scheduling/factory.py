@@ -6,6 +6,7 @@ import msgspec
 from vllm.v1.engine.core import EngineCore
 
 from drafting.engine.options import OUTSIDE_DRAFTS
+from drafting.engine.patches.apply import attach
 from drafting.engine.scheduling.remote_drafts import SeparateScheduler
 from drafting.engine.scheduling.scheduler import AsyncPacedScheduler, PacedScheduler
 from drafting.plan import Plan
@@ -26,7 +27,7 @@ def _exchange(core: Any, instructions: Instructions) -> Any:
 
 def create_scheduler(*, vllm_config: Any, **kwargs: Any) -> PacedScheduler:
     """Given as `scheduler_cls`: vLLM decides on async scheduling only after that is named."""
-    EngineCore.paceline_exchange = _exchange
+    attach(EngineCore, "paceline_exchange", _exchange)
     if OUTSIDE_DRAFTS in vllm_config.additional_config:
         return SeparateScheduler(vllm_config=vllm_config, **kwargs)
     if vllm_config.scheduler_config.async_scheduling:

@@ -12,9 +12,11 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from drafting.engine.options import TALLY_HEADER
+from drafting.engine.patches.apply import override
 from drafting.engine.scheduling.recorder import Recorder
 from drafting.engine.scheduling.request_tally import RequestTally
 from drafting.engine.support.limits import why_k_is_held
+from drafting.engine.versions import release
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
 from drafting.step import Step
@@ -32,13 +34,25 @@ class _PlanLookup:
         return min(self._recorder.plan.choose(batch_size), self._max_k)
 
 
+def _reported(_scheduled: Any, result: Any) -> dict[str, int]:
+    """Verified drafts, without empty slots and those that adaptive verification trimmed."""
+    return dict(zip(result.req_ids, result.num_verified_tokens_per_req or (), strict=False))
+
+
+def _allowed_by_grammar(scheduled: Any, _result: Any) -> dict[str, int]:
+    drafts, invalid = scheduled.scheduled_spec_decode_tokens, scheduled.num_invalid_spec_tokens
+    return {request: len(drafts[request]) - count for request, count in (invalid or {}).items()}
+
+
 class PacedScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.recorder = Recorder(self.num_spec_tokens)
         self._admission_limit: int = self.max_num_active_reqs
         live = self.num_spec_tokens and not why_k_is_held(self.vllm_config)
-        self.dynamic_sd_lookup = _PlanLookup(self.recorder, self.num_spec_tokens) if live else None
+        lookup = _PlanLookup(self.recorder, self.num_spec_tokens) if live else None
+        override(self, "dynamic_sd_lookup", lambda _: lookup)
+        self._verified = _reported if release().counts_verified_drafts else _allowed_by_grammar
 
     def exchange(self, plan: Plan | None, drafters: Sequence[Endpoint] = ()) -> list[Step]:
         """Follow a new plan, and hand over the steps recorded since the last call."""
@@ -64,7 +78,7 @@ class PacedScheduler(Scheduler):
 
     def record(self, scheduled: Any, result: Any) -> None:
         tokens, drafts = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
-        invalid = scheduled.num_invalid_spec_tokens or {}  # drafts that a grammar ruled out
+        verified = self._verified(scheduled, result)
         accepted: list[int] = []
         drafted, prefill_tokens, context_tokens, traced = [], 0, 0, []
         for request, sampled in zip(result.req_ids, result.sampled_token_ids, strict=False):
@@ -76,7 +90,7 @@ class PacedScheduler(Scheduler):
                     traced.append((live, len(accepted)))
                 context_tokens += live.num_computed_tokens
                 accepted.append(len(sampled) - 1)
-                drafted.append(count - invalid[request] if request in invalid else count)
+                drafted.append(verified.get(request, count))
         step = self.recorder.finished(accepted, drafted, prefill_tokens, context_tokens)
         for live, index in traced:
             tally = vars(live).get("paceline") or vars(live).setdefault("paceline", RequestTally())

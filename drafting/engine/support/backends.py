@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from drafting.engine.options import merge_dotted
+from drafting.engine.versions import release
 from drafting.errors import Fault, suggest
 from drafting.spec import EngineSpec
 
@@ -24,6 +25,7 @@ ROCM_ATTENTION_BACKENDS = (
     "TURBOQUANT",
     "ULTRAQUANT",
     "CUSTOM",
+    *release().own_rocm_backends,
 )
 
 

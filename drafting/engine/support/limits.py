@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from drafting.engine.versions import release
 from drafting.errors import Fault
 from drafting.spec import EngineSpec
 
@@ -18,8 +19,14 @@ def speculation_faults(spec: EngineSpec) -> Iterator[Fault]:
     def warning(key: str, message: str) -> Fault:
         return Fault(key, message, "warning")
 
-    yield warning("drafter", "under speculation, vLLM answers 400 to `min_p` and `logit_bias`")
-    if drafter.method in ("draft_model", "mtp") and not drafter.separate:
+    vllm = release(spec.on_cpu)
+    if vllm.refuses_min_p_and_logit_bias:
+        yield warning("drafter", "under speculation, vLLM answers 400 to `min_p` and `logit_bias`")
+    if (
+        vllm.name_overrides_method
+        and drafter.method in ("draft_model", "mtp")
+        and not drafter.separate
+    ):
         marks = ("eagle-", "eagle3", "dflash", "dspark")
         if mark := next((m for m in marks if m in (drafter.model or spec.model).lower()), None):
             yield Fault(
@@ -27,19 +34,22 @@ def speculation_faults(spec: EngineSpec) -> Iterator[Fault]:
                 f"vLLM takes {mark!r} in this name to mean that method, whatever drafter.method "
                 "says; correct the method, or rename the folder",
             )
-    if drafter.method == "dspark" and spec.on_cpu:
+    if drafter.method == "dspark" and spec.on_cpu and vllm.has_v1_runner:
         yield warning("drafter.method", "DSpark needs vLLM's V2 model runner, and so a GPU")
     if spec.is_synthetic:
         key = "drafter.speculative_args.rejection_sample_method"
         yield warning(key, "synthetic acceptance returns wrong tokens; never serve users with it")
-    if drafter.speculative_args.get("enable_adaptive_verification"):
+    if (
+        drafter.speculative_args.get("enable_adaptive_verification")
+        and not vllm.counts_verified_drafts
+    ):
         key = "drafter.speculative_args.enable_adaptive_verification"
         yield warning(key, "trimmed drafts count as rejected, so the tuner may choose too low a K")
     if spec.whole_number("data_parallel_size", 1) > 1:
         key = "target.engine_args.data_parallel_size"
-        yield warning(
-            key, f"K will be held at {drafter.max_k}; use target.replicas to have it tuned"
-        )
+        held = f"K will be held at {drafter.max_k}"
+        held += "" if vllm.holds_k_on_dense_ranks else " for a mixture of experts"
+        yield warning(key, f"{held}; use target.replicas to have it tuned")
     if not spec.on_cpu and spec.max_num_seqs < len(drafter.lengths):
         yield warning(
             "target.engine_args.max_num_seqs",
@@ -77,8 +87,8 @@ def why_k_is_held(vllm_config: Any) -> str | None:
             f"K is held at {k}: pipeline stages work on several steps at once, so no step's time "
             "tells what its K costs. Choose drafter.num_speculative_tokens with `paceline bench`."
         )
-    # vLLM drops the table of K values under data parallelism. That is the surer sign, since each
-    # rank of a dense model believes that it is alone.
+    # vLLM drops the table of K values where data parallelism needs it. That is the surer sign,
+    # since each rank of a dense model believes that it is alone.
     if not vllm_config.speculative_config.uses_dynamic_speculative_decoding():
         return (
             f"K is held at {k}: data-parallel ranks deadlock if they choose different K values. "

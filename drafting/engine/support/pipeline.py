@@ -1,8 +1,9 @@
-"""Which drafters vLLM 0.32.0 can run when the target is split into pipeline stages."""
+"""Which drafters vLLM can run when the target is split into pipeline stages."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from drafting.engine.versions import release
 from drafting.errors import Fault
 from drafting.methods import METHODS
 from drafting.spec import EngineSpec
@@ -13,16 +14,7 @@ if TYPE_CHECKING:  # `paceline plan` reads no model, and the hub's client is slo
 _CURE = "use draft_model, ngram or native mtp, or fit the target on one node"
 # The model types that pass their inner hidden states from stage to stage, on ROCm.
 _PASS_HIDDEN_STATES = (
-    "aria",
-    "glm4",
-    "llama",
-    "llama4",
-    "llama4_text",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "sarvam_mla",
-    "telechat",
+    *("glm4", "llama", "llama4", "llama4_text", "mistral", "qwen2", "qwen3", "sarvam_mla"),
 )
 
 
@@ -57,12 +49,13 @@ def staged_model_faults(
     if not method.reads_hidden_states:
         return
     why = f"{method.title} cannot run with target.pipeline_parallel_size"
+    passing = sorted((*_PASS_HIDDEN_STATES, *release(spec.on_cpu).own_staged_models))
     if not target:
-        kinds = ", ".join(_PASS_HIDDEN_STATES)
+        kinds = ", ".join(passing)
         yield Fault(
             "drafter.method", f"{why} unless the target's type is one of {kinds}", "warning"
         )
-    elif (kind := target.get("model_type")) not in _PASS_HIDDEN_STATES:
+    elif (kind := target.get("model_type")) not in passing:
         yield Fault("drafter.method", f"{why}: {kind} keeps hidden states in their stage; {_CURE}")
     elif drafter and drafter.tensors and not any("embed_tokens" in n for n in drafter.tensors):
         yield Fault("drafter.model", f"{why} unless it has embeddings of its own; {_CURE}")

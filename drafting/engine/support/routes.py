@@ -9,8 +9,8 @@ _OPEN = frozenset(
         *("docs", "redoc", "openapi.json", "static"),
     )
 )
-_CLOSED = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
+_CLOSED = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/v1/fault_tolerance")
 
 
 def is_for_clients(path: str) -> bool:
-    return path not in _CLOSED and path[1:].partition("/")[0] in _OPEN
+    return not path.startswith(_CLOSED) and path[1:].partition("/")[0] in _OPEN

@@ -1,7 +1,4 @@
-"""Makes vLLM's workers verify drafts that the scheduler got from elsewhere.
-
-vLLM is configured for n-gram drafting, which loads no model, and its lookup is switched off.
-"""
+"""Makes vLLM's workers verify drafts that the scheduler got from elsewhere."""
 
 from typing import Any
 
@@ -9,26 +6,42 @@ import torch
 from vllm.v1.worker.gpu_worker import Worker
 
 from drafting.engine.options import OUTSIDE_DRAFTS
-from drafting.engine.patches.min_tokens import mend_min_tokens
+from drafting.engine.patches.apply import override
+from drafting.engine.patches.min_tokens import MIN_TOKENS
+from drafting.engine.versions import release
+
+NO_DRAFT = -1
 
 
 class OutsideDraftWorker(Worker):
-    _outside = False
+    _copies_drafts = False
+
+    @property
+    def on_v1(self) -> bool:
+        return release().has_v1_runner and not self.use_v2_model_runner
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        mend_min_tokens()
+        MIN_TOKENS.apply()
         super().load_model(*args, **kwargs)
-        self._outside = bool(self.vllm_config.additional_config.get(OUTSIDE_DRAFTS))
-        if not self._outside:
+        if self.vllm_config.additional_config.get(OUTSIDE_DRAFTS):
+            self._copies_drafts = not self.on_v1
+            if not release().takes_custom_methods:
+                self._switch_off_lookup()
+
+    def _switch_off_lookup(self) -> None:
+        """vLLM was then configured for n-gram drafting, which loads no model."""
+        if self.on_v1:
+            override(self.model_runner.drafter, "propose", lambda _: _empty_drafts)
             return
-        if speculator := getattr(self.model_runner, "speculator", None):
-            blank = speculator.drafts
-            speculator.propose = lambda input_batch, *_, **__: blank[: input_batch.num_reqs].zero_()
-        elif drafter := getattr(self.model_runner, "drafter", None):
-            drafter.propose = lambda _k, sampled, *_, **__: [[] for _ in sampled]
+        blank = self.model_runner.speculator.drafts
+
+        def propose(input_batch: Any, *_: Any, **__: Any) -> Any:
+            return blank[: input_batch.num_reqs].zero_()
+
+        override(self.model_runner.speculator, "propose", lambda _: propose)
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        if self._outside and self.use_v2_model_runner:
+        if self._copies_drafts:
             self._copy_drafts(scheduler_output.scheduled_spec_decode_tokens)
         return super().execute_model(scheduler_output)
 
@@ -38,10 +51,14 @@ class OutsideDraftWorker(Worker):
         states = self.model_runner.req_states
         width = states.draft_tokens.shape[1]
         rows = [
-            [states.req_id_to_index[name], *tokens, *[0] * (width - len(tokens))]
+            [states.req_id_to_index[name], *tokens, *[NO_DRAFT] * (width - len(tokens))]
             for name, tokens in drafts.items()
             if name in states.req_id_to_index
         ]
         if rows:
             table = torch.tensor(rows).to(states.draft_tokens.device, non_blocking=True)
             states.draft_tokens[table[:, 0]] = table[:, 1:].to(states.draft_tokens.dtype)
+
+
+def _empty_drafts(_k: int, sampled: list[Any], *_: Any, **__: Any) -> list[list[int]]:
+    return [[] for _ in sampled]

@@ -14,18 +14,19 @@ from drafting.engine.kernels.fused import fuse
 from drafting.engine.kernels.half_weights import half_weights
 from drafting.engine.kernels.int8 import quantize
 from drafting.engine.options import INT8_DRAFTS, IS_DRAFTER
-from drafting.engine.patches.cpu_sampling import mend_rejection_sampler
+from drafting.engine.patches.apply import override
+from drafting.engine.patches.compiled_models import REUSE_COMPILED
+from drafting.engine.patches.cpu_sampling import EXPAND_SAMPLING, TOP_K_WITHOUT_DRAFTS
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.workers.base import OutsideDraftWorker
-from drafting.engine.workers.pause import pause_at_zero
 
 logger = init_logger("vllm.paceline")
 
 
 class CpuWorker(OutsideDraftWorker, CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        _reuse_compiled_models()
-        mend_rejection_sampler()
+        for patch in (REUSE_COMPILED, EXPAND_SAMPLING, TOP_K_WITHOUT_DRAFTS):
+            patch.apply()
         # The compiler cannot follow that kernel.
         halved = self.model_config.enforce_eager and not self._multiplies_in_bf16
         with half_weights() if halved else nullcontext():
@@ -33,7 +34,7 @@ class CpuWorker(OutsideDraftWorker, CPUWorker):
         runner, speculation = self.model_runner, self.speculative_config
         if IS_DRAFTER in self.vllm_config.additional_config:
             self._speed_up_drafter(runner.model, self.model_config)
-        elif speculation and speculation.uses_draft_model() and not self.use_v2_model_runner:
+        elif self.on_v1 and speculation and speculation.uses_draft_model():
             self._speed_up_drafter(runner.drafter.model, speculation.draft_model_config)
 
     @property
@@ -49,24 +50,11 @@ class CpuWorker(OutsideDraftWorker, CPUWorker):
         # These steer their kernels from Python, which a graph does not see.
         steered = config.is_hybrid or config.is_attention_free or config.is_moe or config.use_mla
         if not steered and self.parallel_config.world_size == 1:
-            model.forward = Graphed(model.forward)
+            override(model, "forward", Graphed)
 
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_from_config(*args, **kwargs)
-        if hasattr(self.model_runner, "drafter") and not why_k_is_held(self.vllm_config):
+        if self.on_v1 and self.speculative_config and not why_k_is_held(self.vllm_config):
+            from drafting.engine.workers.pause import pause_at_zero  # it needs V1's modules
+
             pause_at_zero(self.model_runner)
-
-
-def _reuse_compiled_models() -> None:
-    """vLLM 0.32 saves the compiled model, and then compiles again at every start: after loading it
-    calls `finalize_loading`, which only the GPU backend's functions have or need."""
-    load = torch.compiler.load_compiled_function
-
-    def load_finalized(*args: Any, **kwargs: Any) -> Any:
-        loaded = load(*args, **kwargs)
-        function = loaded._artifacts.compiled_fn
-        if not hasattr(function, "finalize_loading"):
-            function.finalize_loading = lambda _config: None
-        return loaded
-
-    torch.compiler.load_compiled_function = load_finalized

@@ -18,6 +18,8 @@ from vllm.v1.spec_decode.draft_model import DraftModelProposer
 from vllm.v1.spec_decode.eagle import EagleProposer
 from vllm.v1.spec_decode.gemma4 import Gemma4Proposer
 
+from drafting.engine.patches.apply import override
+
 logger = init_logger("vllm.paceline")
 
 
@@ -25,10 +27,7 @@ def pause_at_zero(runner: Any) -> None:
     """Call once the KV cache exists."""
     drafter = runner.drafter
     if runner.speculative_config.method == "ngram":
-        look_up = drafter.propose
-        drafter.propose = lambda k, sampled, *args, **kwargs: (
-            look_up(k, sampled, *args, **kwargs) if k else [[] for _ in sampled]
-        )
+        override(drafter, "propose", _only_above_zero)
     elif type(drafter) is Gemma4Proposer:  # it reads the target's cache, and has none to keep
         Pause(runner, None)
     elif type(drafter) in (DraftModelProposer, EagleProposer, DFlashProposer):
@@ -36,6 +35,12 @@ def pause_at_zero(runner: Any) -> None:
             Pause(runner, Backlog(runner))
         else:
             logger.info("This drafter cannot catch up later, so it also runs at K=0")
+
+
+def _only_above_zero(look_up: Any) -> Any:
+    return lambda k, sampled, *args, **kwargs: (
+        look_up(k, sampled, *args, **kwargs) if k else [[] for _ in sampled]
+    )
 
 
 def _keeps_every_block(runner: Any) -> bool:
@@ -53,8 +58,9 @@ class Pause:
 
     def __init__(self, runner: Any, backlog: "Backlog | None") -> None:
         self._backlog, self._fits = backlog, True
-        self._propose, runner.drafter.propose = runner.drafter.propose, self.propose
-        self._input_fits, runner._input_fits_in_drafter = runner._input_fits_in_drafter, self._ask
+        self._propose, self._input_fits = runner.drafter.propose, runner._input_fits_in_drafter
+        override(runner.drafter, "propose", lambda _: self.propose)
+        override(runner, "_input_fits_in_drafter", lambda _: self._ask)
 
     def _ask(self, batch: Any) -> bool:
         """Past the drafter's context vLLM would verify a full draft of zeros, even at K=0."""

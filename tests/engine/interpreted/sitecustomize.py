@@ -1,0 +1,3 @@
+from tests.engine.interpreter import interpret_triton
+
+interpret_triton()

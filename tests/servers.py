@@ -102,6 +102,11 @@ class Server:
                     found.append(process)
         return found
 
+    def engines(self):
+        """Found by their log lines, since setproctitle can silently fail to name a process."""
+        pids = set(map(int, re.findall(r"\(EngineCore pid=(\d+)\)", self.ray_logs())))
+        return [process for process in self.descendants() if process.pid in pids]
+
     def wait_until_ready(self):
         deadline = time.monotonic() + HANG_SECONDS
         while not answers(f"{self.url}/health"):
@@ -133,8 +138,10 @@ class Server:
         return sum(sample.value for sample in self.samples() if sample.name == name)
 
     def ray_logs(self):
-        folder = Path(eventually(lambda: re.search(r"Logs are in (\S+)", self.log))[1])
-        return "".join(p.read_text(errors="replace") for p in folder.rglob("*") if p.is_file())
+        raylet = self.named("raylet/raylet")[0]
+        (folder,) = (w.partition("=")[2] for w in raylet.cmdline() if w.startswith("--log_dir="))
+        files = (path for path in Path(folder).rglob("*") if path.is_file())
+        return "".join(path.read_text(errors="replace") for path in files)
 
     def open_request(self, headers=None, **body):
         """A long completion on a socket, to be closed at any moment."""
@@ -197,7 +204,9 @@ def serving(folder, args, launcher="paceline", env=None, wait=True, **app):
     """`paceline run` or plain `serve run`, on a config with these args."""
     port = free_port()
     config = write_config(folder, args, port, **app)
-    server = Server([BIN / launcher, "run", config], folder, port, env)
+    # Otherwise `serve run` joins whichever cluster is running on this machine.
+    own_cluster = ["--address", "local"] if launcher == "serve" else []
+    server = Server([BIN / launcher, "run", *own_cluster, config], folder, port, env)
     try:
         if wait:
             server.wait_until_ready()

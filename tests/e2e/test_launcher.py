@@ -38,7 +38,7 @@ def test_a_fleet_with_a_useless_drafter_from_start_to_ctrl_c(models, tmp_path, p
                     for address in (connection.raddr, connection.laddr):
                         assert not address or address.ip.endswith(("127.0.0.1", "::1")), process
 
-        engines = server.named("EngineCore")
+        engines = server.engines()
         assert len(engines) == 2
         if len(usable_cores()) <= 8:  # then no thread is bound, least of all both to one core
             assert all(set(e.cpu_affinity()) == os.sched_getaffinity(0) for e in engines)

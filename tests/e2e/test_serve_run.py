@@ -147,6 +147,6 @@ def test_killing_the_autotuner_loses_nothing(server, plain_text):
 
 
 def test_health_fails_while_the_engine_is_frozen(server):
-    (engine,) = server.named("VLLM::EngineCore")
+    (engine,) = server.engines()
     engine.send_signal(signal.SIGSTOP)
     eventually(lambda: server.http.get("/health").status_code == 503, FROZEN_ENGINE_SECONDS)

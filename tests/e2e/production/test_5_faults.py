@@ -26,7 +26,7 @@ def test_twenty_clients_that_leave_stop_their_generations(server, kind):
 def test_a_failed_engine_is_replaced(server, collector, traced, plain_text, fault):
     trace_id, headers = traced
     server.pin(0)
-    (engine,) = server.named("VLLM::EngineCore")
+    (engine,) = server.engines()
     doomed = [replica_of(engine), *replica_of(engine).children(recursive=True)]
     stream = server.complete("Hi", 2000, stream=True, extra_headers=headers)
     with ThreadPoolExecutor() as pool:
@@ -47,7 +47,7 @@ def test_a_failed_engine_is_replaced(server, collector, traced, plain_text, faul
 @pytest.mark.extended
 @pytest.mark.parametrize("victim", [replica_of, psutil.Process.parent])
 def test_a_killed_replica_or_fork_server_leaves_no_engine_behind(server, victim):
-    (engine,) = server.named("VLLM::EngineCore")
+    (engine,) = server.engines()
     children = victim(engine).children(recursive=True)
     victim(engine).kill()
     eventually(lambda: not set(children) & set(server.descendants()))

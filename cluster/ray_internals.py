@@ -156,6 +156,10 @@ def release_of(app_config: dict[str, Any]) -> str:
     return get_app_code_version(ServeApplicationSchema.model_validate(app_config))
 
 
+def same_release(live: dict[str, Any] | None, new: dict[str, Any]) -> bool:
+    return live is not None and release_of(live) == release_of(new)
+
+
 def deploy(config: ServeDeploySchema) -> None:
     """Returns at once. Serve deletes each application that `config` leaves out."""
     _client().deploy_apps(config, _blocking=False)

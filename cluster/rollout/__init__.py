@@ -3,16 +3,16 @@
 from importlib import import_module
 from typing import Any
 
-_FROM_APPLY = (
-    *("Change", "Document", "measure_baseline", "roll_back", "roll_forward"),
-    *("whole_config", "with_options"),
-)
+_HOMES = {
+    "cluster.rollout.change": ("Change", "Document", "with_options"),
+    "cluster.rollout.apply": ("measure_baseline", "roll_back", "roll_forward", "whole_config"),
+    "cluster.ray_internals": ("release_of",),
+}
 
 
 def __getattr__(name: str) -> Any:
     """Loaded on demand, so that planning a rollout does not load Ray."""
-    if name in _FROM_APPLY:
-        return getattr(import_module("cluster.rollout.apply"), name)
-    if name == "release_of":
-        return import_module("cluster.ray_internals").release_of
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(module), name)
     raise AttributeError(name)

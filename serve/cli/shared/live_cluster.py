@@ -12,14 +12,12 @@ from cluster.live.inspection import (
 from cluster.live.inventory import Survey, deployed_configs, survey
 from cluster.ray_internals import serve_details
 from drafting.errors import Fault
-from serve.config.file import App, ConfigFile, live_app
+from serve.config.file import ConfigFile, live_app
 
 
 @dataclass(frozen=True)
 class LiveCluster:
     details: dict[str, Any]
-    apps: dict[str, App]
-    """Those of Paceline's that the config would replace."""
     survey: Survey
     faults: list[Fault]
     managed: bool
@@ -29,12 +27,11 @@ class LiveCluster:
 def look_over(file: ConfigFile) -> LiveCluster:
     sightings, details = look_at_nodes(), serve_details()
     configs = deployed_configs(details)
-    apps = {a.name: live for a in file.apps if (live := live_app(configs.get(a.name)))}
+    replaced = [live for app in file.apps if (live := live_app(configs.get(app.name)))]
     demands = file.demands()
     return LiveCluster(
         details,
-        apps,
-        survey(details, [demand for app in apps.values() for demand in app.demands()]),
+        survey(details, [demand for app in replaced for demand in app.demands()]),
         [*node_faults(sightings, demands), *packing_faults(demands)],
         managed_by_rayservice(sightings),
     )

@@ -1,0 +1,173 @@
+"""A rollout's decisions. Observations and the time come in as arguments, so this needs neither
+Ray nor a clock."""
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from cluster.rollout.change import Change, Document
+from cluster.rollout.journal import Entry
+from cluster.rollout.progress import Progress, Replicas, progress_of
+from cluster.rollout.surge import Turnover
+from cluster.rollout.verdict import LEAST_ROUNDS, poor_acceptance, poor_latency, slowdown
+from drafting.errors import PacelineError
+from drafting.fleet.windows import Evidence
+
+_PLACEMENT_KEYS = ("ray_actor_options", "placement_group_bundles", "max_replicas_per_node")
+_BASELINE_WAIT_SECONDS = 15.0
+_UNPLACED_SECONDS = 30.0
+
+
+def still_under_way(
+    entries: Mapping[str, Entry],
+    deployed: Mapping[str, str],
+    running: Container[str],
+    wanted: Mapping[str, str],
+) -> dict[str, Entry]:
+    """Those of an interrupted rollout's entries that still count. `deployed` and `wanted` are
+    releases by application, and `running` the applications that Serve has brought up.
+
+    An entry no longer counts once something else is deployed. Nor does it if its release has come
+    up by itself, and is now the one to go back to."""
+
+    def counts(name: str, entry: Entry) -> bool:
+        again = bool(entry.previous) and wanted.get(name, entry.release) == entry.release
+        return deployed.get(name) == entry.release and (again or name not in running)
+
+    return {name: entry for name, entry in entries.items() if counts(name, entry)}
+
+
+def restarts_engines(live: Document | None, new: Document, same_release: bool) -> bool:
+    def placement(document: Document) -> dict[tuple[str, str], Any]:
+        deployments = document.get("deployments") or []
+        return {(d["name"], k): d[k] for d in deployments for k in _PLACEMENT_KEYS if d.get(k)}
+
+    return not live or not same_release or placement(live) != placement(new)
+
+
+def refuse_downtime(turnovers: Iterable[Turnover]) -> None:
+    for turnover in turnovers:
+        if turnover.takes_all_down:
+            raise PacelineError(
+                f"{turnover.demand.app}: there is no room to start a new replica first, so a lone "
+                "replica would go down, and no request would be served meanwhile. Add a node, or "
+                "pass --allow-downtime."
+            )
+
+
+def baseline_suffices(evidence: Evidence, waited_s: float) -> bool:
+    """A release that drafts nothing needs only its latency measured."""
+    ample = bool(evidence.ms_per_token) and not 0 < evidence.drafted < 10 * LEAST_ROUNDS
+    return ample or waited_s > _BASELINE_WAIT_SECONDS
+
+
+@dataclass(frozen=True)
+class Windows:
+    """How many seconds back to read each of the `Readings`. None leaves one empty."""
+
+    overall: float
+    recent: float | None = None
+    old: float | None = None
+
+
+@dataclass(frozen=True)
+class Readings:
+    overall: Evidence
+    """The new release's since it was applied, for its acceptance."""
+    recent: Evidence = field(default_factory=Evidence)
+    """The new release's, for its latency."""
+    old: Evidence = field(default_factory=Evidence)
+    """The old release's over the same time, while both run."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    failure: str | None
+    findings: str | None = None
+    """What the final look has measured."""
+
+
+class Watch:
+    """Follows one application."""
+
+    def __init__(
+        self, change: Change, before: dict[str, Any] | None, same_release: bool, now: float
+    ) -> None:
+        """`before` is Serve's details of it before the config is applied: what fails already is
+        not that config's fault. With `same_release`, that config is of the release in force."""
+        self.change = change
+        deployments = before["deployments"] if before and not same_release else {}
+        self.outgoing = {name: d.get("target_version") for name, d in deployments.items()}
+        self._stale = (
+            progress_of(before, {}).failure if same_release and not change.judged else None
+        )
+        self.began = self._moved_at = now
+        self._settled_at: float | None = None
+        self._replicas: tuple[Replicas, ...] | None = None
+        self._starting_since: dict[str, float] = {}
+
+    def follow(self, progress: Progress, now: float) -> str | None:
+        """Why its replicas have failed to come up, if they have."""
+        if progress.replicas != self._replicas:
+            self._replicas, self._moved_at = progress.replicas, now
+        if progress.settled and self._settled_at is None:
+            self._settled_at = now
+        self._starting_since = {r: self._starting_since.get(r, now) for r in progress.starting}
+
+        if progress.failure and progress.failure != self._stale:
+            return progress.failure
+        limit = self.change.standard.deadline_s
+        if now - min(self._starting_since.values(), default=now) > limit:
+            what = "found no room" if progress.unplaced else "was not ready"
+            return f"a replica {what} by its deadline, rollout.deadline_s ({limit:g} s)"
+        if self._settled_at is None and now - self._moved_at > limit + self.change.drain_s:
+            return progress.failure or f"nothing has moved for {now - self._moved_at:.0f} s"
+        return None
+
+    def finished(self, now: float) -> bool:
+        """It has settled and, if it is judged, been observed for long enough."""
+        needed = self.change.standard.observe_s if self.change.judged else 0
+        return self._settled_at is not None and now - self._settled_at >= needed
+
+    def windows(self, now: float) -> Windows:
+        overall, observe_s = now - self.began, self.change.standard.observe_s
+        if self._settled_at is not None:
+            return Windows(overall, now - self._settled_at if self.finished(now) else None)
+        if self.change.shares_cores:
+            return Windows(overall)
+        return Windows(overall, recent=observe_s, old=observe_s)
+
+    def judge(self, readings: Readings, baseline: Evidence, now: float) -> Verdict:
+        """`readings` are those of `windows(now)`."""
+        standard, final = self.change.standard, self.finished(now)
+        if reason := poor_acceptance(readings.overall, baseline, standard, final):
+            return Verdict(reason)
+        slower = poor_latency(readings.recent, baseline, standard)
+        if final:
+            return Verdict(slower, _findings(readings, baseline))
+        # Side by side, the old release shows whether it is the traffic that has changed.
+        return Verdict(slower and poor_latency(readings.recent, readings.old, standard))
+
+
+def _findings(readings: Readings, baseline: Evidence) -> str:
+    overall, ratio = readings.overall, slowdown(readings.recent, baseline)
+    acceptance = "too few drafts to judge acceptance"
+    if overall.drafted >= LEAST_ROUNDS:
+        acceptance = f"{overall.accepted / overall.drafted:.0%} of first drafts accepted"
+    latency = f"{ratio:.2f} times the old latency" if ratio else "no like load to judge latency"
+    return f"{acceptance}; {latency}"
+
+
+class WayBack:
+    """Larger replicas of the previous release may need the room that the bad ones hold."""
+
+    def __init__(self, now: float) -> None:
+        self._since = now
+
+    def drops_surge(self, applications: Sequence[Progress], now: float) -> bool:
+        """True once all have waited for room for a while, and no draining replica will make any."""
+        waiting = any(progress.unplaced or progress.draining for progress in applications)
+        if waiting and now - self._since <= _UNPLACED_SECONDS:
+            return False
+        self._since = now
+        return waiting and all(p.unplaced and not p.draining for p in applications)

@@ -1,0 +1,155 @@
+"""What rolling out a config file would do to a cluster. Asks the cluster nothing, and prints
+nothing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cluster.live.inventory import Survey, deployed_configs
+from cluster.placement.capacity import Demand, NoRoomError, lay_out
+from cluster.ray_internals import release_of, same_release
+from cluster.rollout.change import Change, Document, Options
+from cluster.rollout.decide import refuse_downtime, restarts_engines, still_under_way
+from cluster.rollout.journal import Entry
+from cluster.rollout.surge import Turnover, plan_turnover
+from cluster.rollout.verdict import Standard
+from drafting.errors import PacelineError
+from drafting.fleet.windows import Evidence
+from serve.config.deployed import as_deployed
+from serve.config.file import App, ConfigFile, live_app
+from serve.config.sections import RolloutConfig
+
+_TURNOVER_KEYS = ("max_surge_percent", "rolling_update_percentage")
+
+
+@dataclass(frozen=True)
+class AppPlan:
+    """For one of Paceline's applications."""
+
+    app: App
+    old: App | None
+    """What it would go back to, if that is Paceline's too."""
+    turnovers: list[Turnover]
+    restarts: bool
+    resumed: bool
+    """From an interrupted rollout."""
+
+
+@dataclass(frozen=True)
+class RolloutPlan:
+    changes: list[Change]
+    """For every application in the file."""
+    apps: list[AppPlan]
+    outer: Document
+    """The file's keys around its applications."""
+    entries: dict[str, Entry]
+    """For the journal."""
+    unmeasured: list[Change]
+    """Those whose entries still need the running release's baseline."""
+    shortage: NoRoomError | None
+    """Why autoscaling could not reach its maximum."""
+
+
+def plan_rollout(
+    file: ConfigFile,
+    details: dict[str, Any],
+    survey: Survey,
+    interrupted: Mapping[str, Entry],
+    allow_downtime: bool,
+) -> RolloutPlan:
+    """`details` are Serve's. Raises if the rollout would not fit, or could not be undone."""
+    live = deployed_configs(details)
+    ours = {app.name: as_deployed(app, live_app(live.get(app.name))) for app in file.apps}
+    new = {str(d.get("name", "default")): d for d in file.document["applications"]} | ours
+    running = [name for name, app in details["applications"].items() if app["status"] == "RUNNING"]
+    resumed = still_under_way(interrupted, _releases(live), running, _releases(ours))
+    previous = {n: resumed[n].previous if n in resumed else live.get(n) for n in new}
+    restarting = {
+        name
+        for name, document in ours.items()
+        if restarts_engines(live.get(name), document, same_release(live.get(name), document))
+    }
+
+    starting = [_as_it_starts(demand, details) for demand in file.demands()]
+    lay_out(starting, survey.nodes)
+    replaced = [demand for demand in starting if demand.app in restarting]
+    turnovers = plan_turnover(survey.floor.copy(), replaced, survey.running)
+    if not allow_downtime:
+        refuse_downtime(turnovers)
+    for name in new:
+        if name in details["applications"] and name not in live:
+            raise PacelineError(
+                f"{name} is being deleted, or was started from Python, so there is no config to "
+                "go back to; delete it first, or choose another name"
+            )
+
+    apps = {
+        app.name: AppPlan(
+            app,
+            old=live_app(previous[app.name]),
+            turnovers=[turnover for turnover in turnovers if turnover.demand.app == app.name],
+            restarts=app.name in restarting,
+            resumed=app.name in resumed,
+        )
+        for app in file.apps
+    }
+    changes = [_change(n, new[n], previous[n], live.get(n, {}), apps.get(n)) for n in new]
+    entries = resumed | {change.name: _entry(change, resumed) for change in changes}
+    unmeasured = [
+        change
+        for change in changes
+        if change.judged and apps[change.name].old and entries[change.name].baseline == Evidence()
+    ]
+    outer = {key: value for key, value in file.document.items() if key != "applications"}
+    shortage = _shortage(file.demands(), survey)
+    return RolloutPlan(changes, list(apps.values()), outer, entries, unmeasured, shortage)
+
+
+def _releases(documents: Mapping[str, Document]) -> dict[str, str]:
+    return {name: release_of(document) for name, document in documents.items()}
+
+
+def _as_it_starts(demand: Demand, details: dict[str, Any]) -> Demand:
+    """Under autoscaling, a release takes over its predecessor's count."""
+    deployments = details["applications"].get(demand.app, {}).get("deployments", {})
+    count = deployments.get(demand.key.title(), {}).get("target_num_replicas", 0)
+    return replace(demand, replicas=min(max(count, demand.least), demand.replicas))
+
+
+def _shortage(demands: Sequence[Demand], survey: Survey) -> NoRoomError | None:
+    try:
+        lay_out(demands, survey.nodes)
+    except NoRoomError as error:
+        return error
+    return None
+
+
+def _change(
+    name: str, new: Document, previous: Document | None, live: Document, plan: AppPlan | None
+) -> Change:
+    settings = plan.app.config.rollout if plan else RolloutConfig()
+    standard = Standard(**settings.model_dump(exclude={"drain_s"}))
+    change = Change(name, new, previous, standard, settings.drain_s)
+    if not plan:
+        return change
+    planned = {t.demand.key.title(): t.options() for t in plan.turnovers if t.running}
+    options = planned if plan.restarts else _options_in_force(live)
+    # Ray refuses options for a deployment that a config does not have.
+    in_both = [demand.key.title() for demand in (plan.old.demands() if plan.old else ())]
+    return replace(
+        change,
+        judged=plan.restarts or plan.resumed,
+        shares_cores=plan.app.config.accelerator.is_cpu,
+        turnover=options,
+        way_back={key: options[key] for key in in_both if key in options},
+    )
+
+
+def _options_in_force(live: Document) -> Options:
+    deployments = live.get("deployments") or []
+    return {d["name"]: {k: d[k] for k in _TURNOVER_KEYS if k in d} for d in deployments}
+
+
+def _entry(change: Change, resumed: Mapping[str, Entry]) -> Entry:
+    baseline = resumed[change.name].baseline if change.name in resumed else Evidence()
+    return Entry(previous=change.previous, release=release_of(change.new), baseline=baseline)

@@ -15,7 +15,7 @@ from ray.cluster_utils import Cluster
 
 from cluster.ray_internals import serve_details
 from drafting.environment import CHECKED
-from tests.servers import ROOT
+from tests.servers import HANG_SECONDS, ROOT
 
 _SMALL = {"object_store_memory": 100 << 20}
 
@@ -23,8 +23,8 @@ _SMALL = {"object_store_memory": 100 << 20}
 class Nodes:
     def __init__(self):
         head = {"num_cpus": 0, "include_dashboard": False, "no_monitor": True, **_SMALL}
-        # A lost node is noticed in seconds, not in half a minute.
-        checks = {"health_check_period_ms": 1000, "health_check_timeout_ms": 5000}
+        # A lost node refuses its checks, and is noticed in seconds. A slow one gets a minute.
+        checks = {"health_check_period_ms": 1000, "health_check_timeout_ms": 60_000}
         head["_system_config"] = checks | {"num_workers_soft_limit": 0}
         self._cluster = Cluster(initialize_head=True, head_node_args=head)
         self.address = self._cluster.address
@@ -32,6 +32,9 @@ class Nodes:
     def add(self, env=None, **options):
         with patch.dict(os.environ, env or {}):
             return self._cluster.add_node(**{"num_cpus": 1, **_SMALL, **options})
+
+    def by_id(self, node_id):
+        return next(node for node in self._cluster.list_all_nodes() if node.node_id == node_id)
 
     def kill(self, node):
         """As a power cut does: the raylet and all below it at once."""
@@ -85,7 +88,7 @@ def streaming_load(url, streams=2, pause=0.3):
     outcomes, stop = Outcomes(), threading.Event()
 
     def client():
-        with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
+        with httpx.Client(base_url=url, timeout=HANG_SECONDS, trust_env=False) as http:
             while not stop.is_set():
                 try:
                     outcomes.texts.append(stream_text(http, "abc", 40))

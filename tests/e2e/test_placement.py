@@ -16,7 +16,7 @@ from cluster.live.controller import start_serve
 from serve.bench.ports import free_port
 from serve.config.validation import read_args
 from tests.clusters import ray_cluster, replicas
-from tests.servers import eventually, paceline, write_config
+from tests.servers import HANG_SECONDS, eventually, paceline, write_config
 
 MI355X = {
     "num_gpus": 8,
@@ -46,7 +46,7 @@ def deploy(nodes):
         schema = ServeDeploySchema(applications=[app], http_options=http, proxy_location="Disabled")
         start_serve(schema, read_args(args)[0].demands())
         ray_internals.deploy(schema)
-        eventually(lambda: serve.status().applications["chat"].status == "RUNNING", 120)
+        eventually(lambda: serve.status().applications["chat"].status == "RUNNING")
 
     yield deploy
     serve.delete("chat")
@@ -90,7 +90,9 @@ def test_replicas_land_as_planned(tmp_path, deploy, args):
     for name in ("Target", "Drafter"):
         for replica in replicas(deployment=name):
             actor = ray.get_actor(replica["actor_name"])
-            landed.append((replica["node_id"], name, ray.get(actor.__ray_call__.remote(visible))))
+            landed.append(
+                (replica["node_id"], name, ray.get(ray_internals.call_in_actor(actor, visible)))
+            )
     assert layout(landed) == layout(planned(tmp_path, args, "--nodes", 3))
 
 
@@ -98,7 +100,7 @@ def test_replicas_land_as_planned(tmp_path, deploy, args):
 def test_busy_drafters_are_scaled_up_and_idle_targets_are_not(deploy):
     some = {"min": 1, "max": 2}
     deploy(target(replicas=some) | {"drafter": SEPARATE | {"replicas": some}})
-    eventually(lambda: len(replicas(deployment="Drafter")) == 2, 120)
+    eventually(lambda: len(replicas(deployment="Drafter")) == 2)
     assert len(replicas()) == 1
 
 
@@ -125,7 +127,9 @@ def test_a_replica_of_sixteen_gpus_keeps_each_stage_on_one_node(
     worker = ray.remote(num_cpus=0, num_gpus=1)(lambda: ray.get_runtime_context().get_node_id())
     bundle, node, _ = ranks[-1]
     strategy = PlacementGroupSchedulingStrategy(group, bundle)
-    assert ray.get(worker.options(scheduling_strategy=strategy).remote(), timeout=60) == node
+    assert (
+        ray.get(worker.options(scheduling_strategy=strategy).remote(), timeout=HANG_SECONDS) == node
+    )
 
     # To this config the sitters are someone else's, and leave one node.
     refused = paceline("plan", tmp_path / "config.yaml", "--address", nodes.address)
@@ -134,12 +138,15 @@ def test_a_replica_of_sixteen_gpus_keeps_each_stage_on_one_node(
 
 
 @pytest.mark.extended
-def test_plan_names_what_is_wrong_with_a_node_and_rollout_leaves_a_rayservice(tmp_path, nodes):
+def test_plan_names_what_is_wrong_with_a_node_and_rollout_leaves_a_rayservice(
+    tmp_path, nodes, request
+):
     for package, version in (("paceline", "0.0.1"), ("vllm", "0.31.0")):
         (folder := tmp_path / f"{package}-{version}.dist-info").mkdir()
         (folder / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
     env = {"PYTHONPATH": str(tmp_path), "HIP_VISIBLE_DEVICES": "0,1", "CUDA_VISIBLE_DEVICES": "2,3"}
     odd = nodes.add(env, num_gpus=2, labels={MANAGED_LABEL: "chat"})
+    request.addfinalizer(lambda: nodes.kill(odd))
     config = write_config(tmp_path, target())
 
     done = paceline("plan", config, "--address", nodes.address)

@@ -15,9 +15,9 @@ from cluster.rollout.surge import Turnover, plan_turnover
 from cluster.rollout.verdict import Standard
 from drafting.errors import PacelineError
 from drafting.fleet.windows import Evidence
+from serve.config import RolloutConfig
 from serve.config.deployed import as_deployed
 from serve.config.file import App, ConfigFile, live_app
-from serve.config.sections import RolloutConfig
 
 _TURNOVER_KEYS = ("max_surge_percent", "rolling_update_percentage")
 

@@ -9,7 +9,7 @@ from ray.exceptions import RayError
 
 from cluster.ray_internals import actor_ready, autotuner_name, serve_actor
 
-_PATIENCE_SECONDS = 60
+_WAIT_SECONDS = 60
 _PLACING_SECONDS = 2
 
 
@@ -21,7 +21,7 @@ class TargetsFirst:
     def __init__(self) -> None:
         context = serve.get_deployment_actor_context()
         name = autotuner_name(context.app_name, context.code_version or "")
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _WAIT_SECONDS
         while time.monotonic() < deadline:
             with contextlib.suppress(ValueError, RayError):
                 ray.get(actor_ready(serve_actor(name)), timeout=5)

@@ -23,11 +23,11 @@ class Change:
     """Its engines are new, so it must prove itself."""
     shares_cores: bool = False
     """Replicas on a CPU slow each other down as they start."""
-    turnover: Options = field(default_factory=dict)
+    way_forward: Options = field(default_factory=dict)
     way_back: Options = field(default_factory=dict)
 
     def going_forward(self) -> Document:
-        return with_options(self.new, self.turnover)
+        return with_options(self.new, self.way_forward)
 
     def going_back(self, surge: bool) -> Document | None:
         """The way back surges as the way forward did, whatever the previous config says."""

@@ -8,7 +8,7 @@ from typing import Any
 from cluster.rollout.change import Change, Document
 from cluster.rollout.journal import Entry
 from cluster.rollout.progress import Progress, Replicas, progress_of
-from cluster.rollout.surge import Turnover
+from cluster.rollout.surge import SurgePlan
 from cluster.rollout.verdict import LEAST_ROUNDS, poor_acceptance, poor_latency, slowdown
 from drafting.errors import PacelineError
 from drafting.fleet.windows import Evidence
@@ -45,13 +45,13 @@ def restarts_engines(live: Document | None, new: Document, same_release: bool) -
     return not live or not same_release or placement(live) != placement(new)
 
 
-def refuse_downtime(turnovers: Iterable[Turnover]) -> None:
-    for turnover in turnovers:
-        if turnover.takes_all_down:
+def refuse_downtime(surge_plans: Iterable[SurgePlan]) -> None:
+    for surge_plan in surge_plans:
+        if surge_plan.takes_all_down:
             raise PacelineError(
-                f"{turnover.demand.app}: there is no room to start a new replica first, so a lone "
-                "replica would go down, and no request would be served meanwhile. Add a node, or "
-                "pass --allow-downtime."
+                f"{surge_plan.demand.app}: there is no room to start a new replica first, so a "
+                "lone replica would go down, and no request would be served meanwhile. Add a node, "
+                "or pass --allow-downtime."
             )
 
 

@@ -11,7 +11,7 @@ _BATCH_SHARE = 0.2
 
 
 @dataclass(frozen=True)
-class Turnover:
+class SurgePlan:
     demand: Demand
     surge: int
     """Replicas that start before any stops. With 0, they are replaced in turn."""
@@ -52,12 +52,12 @@ def peak_gpus(demands: Sequence[Demand]) -> float:
     return sum((d.replicas + batch_of(d.replicas)) * d.gpus_each for d in demands)
 
 
-def plan_turnover(
+def plan_surges(
     floor: Floor, demands: Sequence[Demand], running: Sequence[Sequence[Seat]]
-) -> list[Turnover]:
+) -> list[SurgePlan]:
     """`running` are the replicas to replace, as seated on `floor`. With a surge and no room, Serve
     would wait for ever, so each deployment's whole rollout is played through first."""
-    turnovers, reserved = [], list[list[Seat]]()
+    surge_plans, reserved = [], list[list[Seat]]()
     kept = _without_surplus(floor, demands, running)
     for demand in largest_first(demands):
         old = kept[demand.app, demand.key]
@@ -75,19 +75,19 @@ def plan_turnover(
                     "target: its new replicas do not fit beside those that are running, even one "
                     "at a time. Add a node, or first roll out fewer replicas."
                 )
-        turnovers.append(Turnover(demand, surge, stopped, len(old)))
+        surge_plans.append(SurgePlan(demand, surge, stopped, len(old)))
         # Deployments roll at the same time, so the next cannot count on this one's spare GPUs.
         reserved += floor.seat(demand, max(0, growth + surge))
     for seats in reserved:
         floor.vacate(seats)
-    return turnovers
+    return surge_plans
 
 
-def next_rollout(demands: Sequence[Demand], nodes: Sequence[Node]) -> list[Turnover]:
+def next_rollout(demands: Sequence[Demand], nodes: Sequence[Node]) -> list[SurgePlan]:
     """From these demands to a release of the same shape."""
     floor = Floor(nodes)
     running = [seats for d in largest_first(demands) for seats in floor.seat(d, d.replicas)]
-    return plan_turnover(floor, demands, running)
+    return plan_surges(floor, demands, running)
 
 
 def _without_surplus(

@@ -11,7 +11,7 @@ from drafting.fleet.members import SILENT_SECONDS, Member
 from drafting.fleet.messages import Pin
 from drafting.fleet.tuners import Tuners
 from drafting.remote.load import DrafterLoad
-from drafting.tuner.explanation import Insight
+from drafting.tuner.explanation import Explanation
 
 
 class ReplicaStatus(BaseModel):
@@ -59,7 +59,7 @@ class Status(BaseModel):
     by_k: dict[int, Tally]
     replicas: list[ReplicaStatus]
     drafters: list[DrafterStatus] = []
-    tuners: dict[str, Insight]
+    tuners: dict[str, Explanation]
     """One for each kind of hardware."""
     warnings: list[str]
     releases: list[ReleaseStatus] = []

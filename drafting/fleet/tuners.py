@@ -8,7 +8,7 @@ from drafting.fleet.pins import fixed_k
 from drafting.plan import PROBE_STEPS, Plan
 from drafting.step import Step
 from drafting.tuner import Tuner
-from drafting.tuner.explanation import Decision, Insight
+from drafting.tuner.explanation import Decision, Explanation
 from drafting.tuner.saved_state import Memory
 
 STEPS_A_PLAN = 25
@@ -86,15 +86,15 @@ class Tuners:
     def review(self) -> Iterator[tuple[str, Decision]]:
         """Refresh each outlook, and give the decisions since the last call, by hardware."""
         for hardware, pool in self._pools.items():
-            insight = pool.tuner.explain()
-            pool.outlook = Outlook(insight.gain, insight.collapsed)
-            yield from ((hardware, new) for new in insight.decisions if new not in pool.told)
-            pool.told = insight.decisions
+            explanation = pool.tuner.explain()
+            pool.outlook = Outlook(explanation.gain, explanation.collapsed)
+            yield from ((hardware, new) for new in explanation.decisions if new not in pool.told)
+            pool.told = explanation.decisions
 
     def outlook(self, hardware: str) -> Outlook:
         return self._pools[hardware].outlook if hardware in self._pools else Outlook()
 
-    def explain(self) -> dict[str, Insight]:
+    def explain(self) -> dict[str, Explanation]:
         pools = self._pools if self.settings.tuning else {}
         return {hardware: pool.tuner.explain() for hardware, pool in pools.items()}
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from drafting.remote.channel import Channel, Inbox
 from drafting.remote.protocol import Ask, Commit, Draft, Drafts, Endpoint
-from drafting.remote.waiting import Patience, Trust
+from drafting.remote.waiting import CircuitBreaker, WaitBudget
 
 _LONG_CATCH_UP = 80
 """A drafter that is more tokens behind than this catches up without being waited for."""
@@ -27,7 +27,7 @@ _SILENCE_SECONDS = 20.0
 class _Drafter:
     channel: Channel
     dialled_at: float
-    trust: Trust
+    breaker: CircuitBreaker
     owed_since: float | None = None
     """Since when it has been asked for drafts without delivering one in time."""
     expected_at: float = 0.0
@@ -40,7 +40,7 @@ class _Drafter:
 
     @property
     def usable(self) -> bool:
-        return self.trust.lost_at is None and not self.channel.closed
+        return self.breaker.lost_at is None and not self.channel.closed
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class _Sequence:
 
 class RemoteDrafts:
     def __init__(self, vocab_size: int) -> None:
-        self.patience = Patience()
+        self.wait_budget = WaitBudget()
         self.stalls = 0
         """Times that a drafter kept the target waiting in vain, and was set aside for it."""
         self._vocab_size = vocab_size
@@ -81,17 +81,17 @@ class RemoteDrafts:
         for endpoint in endpoints:
             if endpoint.id not in self._drafters:
                 channel = Channel(endpoint, self._vocab_size, self._inbox)
-                self._drafters[endpoint.id] = _Drafter(channel, now, Trust(now))
+                self._drafters[endpoint.id] = _Drafter(channel, now, CircuitBreaker(now))
         for drafter in self._drafters.values():
             if not drafter.placed and self._drafting:  # so that it is ready for the first request
                 self._try(drafter, now)
         self._flush()
 
     def wait_at_least(self, seconds: float) -> None:
-        if seconds > self.patience.floor_seconds:  # those that were too slow may now do
+        if seconds > self.wait_budget.floor_seconds:  # those that were too slow may now do
             for drafter in self._drafters.values():
-                drafter.trust.try_again_soon()
-        self.patience.floor_seconds = seconds
+                drafter.breaker.try_again_soon()
+        self.wait_budget.floor_seconds = seconds
 
     def prime(self, k: int, prompts: Mapping[str, Sequence[int]]) -> None:
         """Have drafters read new prompts while the target does."""
@@ -106,13 +106,13 @@ class RemoteDrafts:
         self._drain()
         now = time.perf_counter()
         if committed:
-            self.patience.note_step(now - self._resumed_at)
+            self.wait_budget.note_step(now - self._resumed_at)
         drafted = [
             s for s in map(self._sequences.get, committed) if s and s.drafted_in == self._round
         ]
         if drafted:
             gained = sum(len(committed[s.name]) - s.sent - 1 for s in drafted)
-            self.patience.note_accepted(gained / len(drafted))
+            self.wait_budget.note_accepted(gained / len(drafted))
 
         self._round, self._drafting = self._round + 1, k > 0
         self._asked_at, self._batch = now, len(committed)
@@ -132,7 +132,7 @@ class RemoteDrafts:
         self._drain()
         while self._awaited:
             missing, present = len(self._awaited), len(self._drafts)
-            budget = self.patience.seconds(missing, present, self._batch - missing - present)
+            budget = self.wait_budget.seconds(missing, present, self._batch - missing - present)
             late = {sequence.drafter for sequence in self._awaited}
             deadline = self._asked_at + budget
             if min(drafter.expected_at for drafter in late) > deadline:
@@ -145,12 +145,12 @@ class RemoteDrafts:
         for drafter, seconds in asked.items():
             drafter.waited = [*drafter.waited[-15:], seconds]
             owed = drafter.owed_since
-            if owed is not None and now - owed >= self.patience.seconds():
+            if owed is not None and now - owed >= self.wait_budget.seconds():
                 self.stalls += 1
                 drafter.owed_since = None
-                drafter.trust.lose(now)
+                drafter.breaker.lose(now)
             elif owed is None:
-                drafter.trust.note_timely_round()
+                drafter.breaker.note_timely_round()
         drafts, self._drafts, self._awaited = self._drafts, {}, set()
         return drafts
 
@@ -196,7 +196,7 @@ class RemoteDrafts:
         if sequence and sequence.drafter.usable:
             return sequence
         if sequence and not sequence.drafter.channel.closed:
-            away = time.perf_counter() - (sequence.drafter.trust.lost_at or 0)
+            away = time.perf_counter() - (sequence.drafter.breaker.lost_at or 0)
             if away < _MOVE_SECONDS:
                 return None
         if not (usable := [drafter for drafter in self._drafters.values() if drafter.usable]):
@@ -210,13 +210,13 @@ class RemoteDrafts:
 
     def _try(self, drafter: _Drafter, now: float) -> None:
         """Time a drafter that is out of use, on a question that nobody waits for."""
-        trust = drafter.trust
-        if trust.trial and now - trust.trial[1] > _SILENCE_SECONDS:
+        breaker = drafter.breaker
+        if breaker.trial and now - breaker.trial[1] > _SILENCE_SECONDS:
             drafter.channel.close("it does not answer")
-        elif trust.trial_is_due(now):
-            trust.trial = (next(self._ids), now)
-            drafter.commits.append(Commit(trust.trial[0], 0, [0]))
-            self.patience.forget_a_little()
+        elif breaker.trial_is_due(now):
+            breaker.trial = (next(self._ids), now)
+            drafter.commits.append(Commit(breaker.trial[0], 0, [0]))
+            self.wait_budget.forget_a_little()
 
     def _flush(self) -> None:
         for drafter in self._drafters.values():
@@ -256,8 +256,8 @@ class RemoteDrafts:
             self._awaited = {s for s in self._awaited if s.drafter is not drafter}
 
     def _take(self, drafter: _Drafter, draft: Draft, arrived_at: float) -> None:
-        if drafter.trust.trial and draft.sequence == drafter.trust.trial[0]:
-            drafter.trust.judge_trial(arrived_at, self.patience.seconds())
+        if drafter.breaker.trial and draft.sequence == drafter.breaker.trial[0]:
+            drafter.breaker.judge_trial(arrived_at, self.wait_budget.seconds())
             drafter.released.append(draft.sequence)
         elif sequence := drafter.sequences.get(draft.sequence):
             if sequence in self._awaited and draft.round == self._round:

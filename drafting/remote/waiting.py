@@ -5,7 +5,7 @@ _FIRST_GAIN = 2.0
 _LEAST_GAIN = 0.3  # so that a bad spell of acceptance cannot end all waiting for good
 
 
-class Patience:
+class WaitBudget:
     def __init__(self) -> None:
         self._step_seconds: float | None = None
         self._gain = _FIRST_GAIN
@@ -43,7 +43,7 @@ _ROUNDS_TO_FORGIVE = 20
 _TRIAL_MARGIN = 0.8
 
 
-class Trust:
+class CircuitBreaker:
     """A drafter is used only once it has answered a test question in time, since it connected or
     last kept the target waiting in vain. Each failure doubles the pause before its next test."""
 
@@ -58,9 +58,9 @@ class Trust:
     def trial_is_due(self, now: float) -> bool:
         return self.lost_at is not None and self.trial is None and now >= self._next_trial_at
 
-    def judge_trial(self, answered_at: float, patience_seconds: float) -> None:
+    def judge_trial(self, answered_at: float, budget_seconds: float) -> None:
         assert self.trial
-        if answered_at - self.trial[1] <= _TRIAL_MARGIN * patience_seconds:
+        if answered_at - self.trial[1] <= _TRIAL_MARGIN * budget_seconds:
             self.lost_at = None
         else:
             self.lose(answered_at)

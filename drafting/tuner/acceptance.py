@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from drafting.counts import Counts
-from drafting.tuner.kalman import Array, Belief, rough
+from drafting.tuner.kalman import Array, KalmanFilter, rough
 
 _PRIOR_CHANCE = 0.7
 _MEMORY_STEPS = 60_000
@@ -30,13 +30,13 @@ class Acceptance:
         prior = 0.22**2 * self._shift
         prior[n:, n:] = 0.03**2 * rough(np.arange(n + 1, dtype=float), 6)
         mean = np.concatenate([np.full(n, _PRIOR_CHANCE), np.zeros(n + 1)])
-        self._belief = Belief(mean, prior, _MEMORY_STEPS)
+        self._filter = KalmanFilter(mean, prior, _MEMORY_STEPS)
         # n-gram lookup, grammars and late drafters offer fewer tokens than K asks for.
         self._asked, self._given = np.ones(n), np.ones(n)
         self._runs = {+1: np.zeros(3), -1: np.zeros(3)}  # [CUSUM, excess acceptances, trials]
 
     def age(self, steps: int) -> None:
-        self._belief.age(steps)
+        self._filter.age(steps)
 
     def observe(self, k: int, counts: Counts) -> bool:
         """Learn from rounds at one K. Return whether they show a change of workload."""
@@ -48,20 +48,20 @@ class Acceptance:
         tried = np.flatnonzero(counts.reached[:width])
         if not len(tried):
             return False
-        rows = np.zeros((len(tried), len(self._belief.mean)))
+        rows = np.zeros((len(tried), len(self._filter.mean)))
         rows[np.arange(len(tried)), tried] = 1
         rows[:, self._n + width] = 1
         trials, wins = counts.reached[tried].astype(float), counts.accepted[tried]
-        expected = rows @ self._belief.mean
+        expected = rows @ self._filter.mean
         bounded = expected.clip(0.1, 0.9)
         noise = bounded * (1 - bounded)
 
         total = trials @ rows
-        spread = math.sqrt(trials @ noise + total @ self._belief.cov @ total)
+        spread = math.sqrt(trials @ noise + total @ self._filter.cov @ total)
         shift = self._detect(float(wins.sum() - trials @ expected), spread, float(trials.sum()))
         if shift:
-            self._belief.cov += shift**2 * self._shift
-        self._belief.update(rows, wins / trials, noise / trials)
+            self._filter.cov += shift**2 * self._shift
+        self._filter.update(rows, wins / trials, noise / trials)
         return bool(shift)
 
     def _detect(self, excess: float, spread: float, trials: float) -> float:
@@ -77,13 +77,13 @@ class Acceptance:
 
     def chances(self, k: int) -> Array:
         """For each position up to `k`, the chance of acceptance once it is reached."""
-        mean = self._belief.mean
+        mean = self._filter.mean
         chances: Array = (mean[:k] + mean[self._n + k]).clip(0.002, 0.998)
         return chances
 
     def first_position(self) -> tuple[float, float]:
         """The chance that the first draft is accepted, and its standard error."""
-        return float(self._belief.mean[0].clip(0, 1)), math.sqrt(self._belief.cov[0, 0])
+        return float(self._filter.mean[0].clip(0, 1)), math.sqrt(self._filter.cov[0, 0])
 
     def coverage(self) -> Array:
         """For each position, the share of rounds in which the drafter delivers when asked."""
@@ -92,7 +92,7 @@ class Acceptance:
 
     def predict(self) -> tuple[Array, Array]:
         """The log of tokens a round for each K on offer, and the covariance of those logs."""
-        n, mean = self._n, self._belief.mean
+        n, mean = self._n, self._filter.mean
         chance = (mean[None, :n] + mean[n + self._lengths, None]).clip(
             0.002, 0.998
         )  # [K, position]
@@ -102,4 +102,4 @@ class Acceptance:
         slope = np.zeros((len(tokens), len(mean)))  # d log(tokens) / d state
         slope[:, :n] = survival[:, ::-1].cumsum(axis=1)[:, ::-1] / chance / tokens[:, None]
         slope[np.arange(len(tokens)), n + self._lengths] = slope[:, :n].sum(axis=1)
-        return np.log(tokens), slope @ self._belief.cov @ slope.T
+        return np.log(tokens), slope @ self._filter.cov @ slope.T

@@ -28,7 +28,7 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Insight:
+class Explanation:
     steps: int
     batch_size: int
     k: int

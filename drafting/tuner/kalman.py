@@ -1,4 +1,4 @@
-"""Kalman filters: what is believed about some drifting numbers, and how firmly."""
+"""Kalman filters: estimates of some drifting numbers, and their uncertainty."""
 
 import math
 
@@ -12,7 +12,7 @@ _NEGLIGIBLE = 1e-4
 _LEAST_LOG_WEIGHT = -25.0
 
 
-class Belief:
+class KalmanFilter:
     """A Gaussian whose prior covariance says which numbers tend to move together."""
 
     def __init__(self, mean: Array, prior: Array, memory_steps: float) -> None:

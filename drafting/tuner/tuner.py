@@ -12,7 +12,7 @@ from drafting.tuner.cost.catch_up import CatchUp
 from drafting.tuner.cost.estimator import Cost
 from drafting.tuner.cost.model import Index
 from drafting.tuner.decisions import Decisions
-from drafting.tuner.explanation import Insight, Prediction, Watch
+from drafting.tuner.explanation import Explanation, Prediction, Watch
 from drafting.tuner.kalman import Array
 from drafting.tuner.probing import Schedule, probe_shares, watch_share, within_catch_up_budget
 from drafting.tuner.saved_state import Memory, RememberedAcceptance
@@ -170,9 +170,9 @@ class Tuner:
             )
         return warnings
 
-    def explain(self) -> Insight:
+    def explain(self) -> Explanation:
         """What the tuner believes at the latest batch size, and why it last changed K."""
-        return Insight(
+        return Explanation(
             steps=self._steps,
             batch_size=self._traffic.batch,
             k=self.lengths[self._chosen[band_of(self._traffic.batch)]],

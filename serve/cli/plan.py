@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.placement.capacity import Demand, Node, Seat, largest_first, lay_out, nodes_needed
-from cluster.rollout.surge import Turnover, batch_of, next_rollout, peak_gpus
+from cluster.rollout.surge import SurgePlan, batch_of, next_rollout, peak_gpus
 from drafting.errors import PacelineError
 from serve.cli.shared.drawing import draw
 from serve.cli.shared.output import print_faults, say
@@ -30,11 +30,11 @@ def plan(path: Path, count: int | None, gpus: int, address: str | None, as_json:
     else:
         nodes = described(demands, count, gpus)
     seats = lay_out(demands, nodes)
-    turnovers = next_rollout(demands, nodes)
+    surge_plans = next_rollout(demands, nodes)
     if as_json:
-        print(json.dumps(_as_json(nodes, seats, turnovers), indent=1))
+        print(json.dumps(_as_json(nodes, seats, surge_plans), indent=1))
     else:
-        say("\n".join([*draw(nodes, seats), "", *_summary(nodes, turnovers)]))
+        say("\n".join([*draw(nodes, seats), "", *_summary(nodes, surge_plans)]))
 
 
 def described(demands: Sequence[Demand], count: int | None, gpus: int) -> list[Node]:
@@ -49,8 +49,8 @@ def described(demands: Sequence[Demand], count: int | None, gpus: int) -> list[N
     return [Node(f"node {index}", kind, gpus if kind else 0) for index, kind in enumerate(types)]
 
 
-def _summary(nodes: Sequence[Node], turnovers: Sequence[Turnover]) -> Iterator[str]:
-    demands = [turnover.demand for turnover in turnovers]
+def _summary(nodes: Sequence[Node], surge_plans: Sequence[SurgePlan]) -> Iterator[str]:
+    demands = [surge_plan.demand for surge_plan in surge_plans]
     if steady := sum(demand.replicas * demand.gpus_each for demand in demands):
         kinds = {demand.accelerator.ray_type for demand in demands}
         free = sum(node.gpus - node.taken for node in nodes if node.ray_type in kinds)
@@ -59,16 +59,16 @@ def _summary(nodes: Sequence[Node], turnovers: Sequence[Turnover]) -> Iterator[s
     else:
         peak = sum(demand.replicas + batch_of(demand.replicas) for demand in demands)
         yield f"Peak during a rollout: {peak} replicas on the CPU."
-    for turnover in turnovers:
-        yield f"{turnover.demand.app} {turnover.describe()}"
+    for surge_plan in surge_plans:
+        yield f"{surge_plan.demand.app} {surge_plan.describe()}"
 
 
-def _as_json(nodes: Sequence[Node], seats: Sequence[Seat], turnovers: Sequence[Turnover]) -> Any:
-    demands = [turnover.demand for turnover in turnovers]
+def _as_json(nodes: Sequence[Node], seats: Sequence[Seat], surge_plans: Sequence[SurgePlan]) -> Any:
+    demands = [surge_plan.demand for surge_plan in surge_plans]
     return {
         "gpus": math.fsum(demand.replicas * demand.gpus_each for demand in demands),
         "peak_gpus": peak_gpus(demands),
-        "surges": all(turnover.surge for turnover in turnovers),
+        "surges": all(surge_plan.surge for surge_plan in surge_plans),
         "seats": [
             {
                 "app": seat.demand.app,

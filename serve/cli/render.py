@@ -10,7 +10,7 @@ import yaml
 
 from cluster.kuberay import SERVE_PORT, Group, Service, manifests
 from cluster.placement.capacity import Demand, Node, nodes_needed
-from cluster.rollout.surge import Turnover, next_rollout
+from cluster.rollout.surge import SurgePlan, next_rollout
 from drafting.errors import PacelineError
 from serve.cli.shared.output import complain
 from serve.config.deployed import as_deployed
@@ -78,15 +78,15 @@ def _require(option: str, value: str | None, pattern: str, cure: str) -> None:
         raise PacelineError(f"{option} is {value!r}; use {cure}")
 
 
-def _serve_config(file: ConfigFile, turnovers: Sequence[Turnover]) -> dict[str, Any]:
+def _serve_config(file: ConfigFile, surge_plans: Sequence[SurgePlan]) -> dict[str, Any]:
     applications = list(file.document["applications"])
     for app in file.apps:
         applications[app.index] = document = as_deployed(app)
         for deployment, demand in zip(document["deployments"], app.demands(), strict=True):
-            turnover = next(turnover for turnover in turnovers if turnover.demand == demand)
-            for option, value in turnover.options().items():
+            surge_plan = next(plan for plan in surge_plans if plan.demand == demand)
+            for option, value in surge_plan.options().items():
                 deployment.setdefault(option, value)
-            if turnover.takes_all_down:
+            if surge_plan.takes_all_down:
                 complain(
                     "warning",
                     f"{app.name} has a lone replica, which goes down when only its args change; "

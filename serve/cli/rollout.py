@@ -85,7 +85,7 @@ def _show(plan: RolloutPlan) -> None:
         if planned.resumed:
             say(f"{app.name}: taking up an interrupted rollout")
         lines = list(changes(old, app)) if old else [f"new, serving {app.config.served_name}"]
-        lines += [turnover.describe() for turnover in planned.turnovers]
+        lines += [surge_plan.describe() for surge_plan in planned.surge_plans]
         if not planned.restarts and not planned.resumed:
             lines.append("No engine restarts.")
         say("\n  ".join([f"{app.name}:", *lines]))

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from drafting.errors import PacelineError
 from drafting.fleet.status import Status
-from drafting.tuner.explanation import Insight
+from drafting.tuner.explanation import Explanation
 from serve.cli.shared.output import out
 from serve.http.client import client_options, speculation
 
@@ -86,24 +86,26 @@ def _sections(status: Status) -> Iterator[RenderableType]:
 
     if not status.tuners and status.method:
         yield _acceptance(status.acceptance_by_position)
-    for hardware, insight in status.tuners.items():
-        if not insight.steps and not insight.predictions:
+    for hardware, explanation in status.tuners.items():
+        if not explanation.steps and not explanation.predictions:
             yield Text(f"{hardware}: no traffic yet")
             continue
-        limit = f", admitting {insight.max_batch_size}" if insight.max_batch_size else ""
-        yield Text(f"{hardware}, at batch {insight.batch_size}{limit}", "bold")
-        yield Columns([_rates(insight), _acceptance(insight.acceptance_by_position)], (0, 3))
+        limit = f", admitting {explanation.max_batch_size}" if explanation.max_batch_size else ""
+        yield Text(f"{hardware}, at batch {explanation.batch_size}{limit}", "bold")
+        yield Columns(
+            [_rates(explanation), _acceptance(explanation.acceptance_by_position)], (0, 3)
+        )
         yield Text()
-        for decision in reversed(insight.decisions[-_DECISIONS_SHOWN:]):
+        for decision in reversed(explanation.decisions[-_DECISIONS_SHOWN:]):
             change = f"step {decision.step:,}: K {decision.from_k} -> {decision.to_k}  "
             yield Text.assemble((change, "cyan"), decision.reason)
 
 
-def _rates(insight: Insight) -> Table:
+def _rates(explanation: Explanation) -> Table:
     table = _table("K", "Step ms", "Predicted tok/s", "")
-    fastest = max((p.tokens_per_second for p in insight.predictions), default=1)
-    for p in insight.predictions:
-        chosen = p.k == insight.k
+    fastest = max((p.tokens_per_second for p in explanation.predictions), default=1)
+    for p in explanation.predictions:
+        chosen = p.k == explanation.k
         table.add_row(
             f"{p.k}{' *' * chosen}",
             f"{p.step_ms:,.1f}",

@@ -11,7 +11,7 @@ from cluster.ray_internals import release_of, same_release
 from cluster.rollout.change import Change, Document, Options
 from cluster.rollout.decide import refuse_downtime, restarts_engines, still_under_way
 from cluster.rollout.journal import Entry
-from cluster.rollout.surge import Turnover, plan_turnover
+from cluster.rollout.surge import SurgePlan, plan_surges
 from cluster.rollout.verdict import Standard
 from drafting.errors import PacelineError
 from drafting.fleet.windows import Evidence
@@ -19,7 +19,7 @@ from serve.config import RolloutConfig
 from serve.config.deployed import as_deployed
 from serve.config.file import App, ConfigFile, live_app
 
-_TURNOVER_KEYS = ("max_surge_percent", "rolling_update_percentage")
+_SURGE_KEYS = ("max_surge_percent", "rolling_update_percentage")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class AppPlan:
     app: App
     old: App | None
     """What it would go back to, if that is Paceline's too."""
-    turnovers: list[Turnover]
+    surge_plans: list[SurgePlan]
     restarts: bool
     resumed: bool
     """From an interrupted rollout."""
@@ -73,9 +73,9 @@ def plan_rollout(
     starting = [_as_it_starts(demand, details) for demand in file.demands()]
     lay_out(starting, survey.nodes)
     replaced = [demand for demand in starting if demand.app in restarting]
-    turnovers = plan_turnover(survey.floor.copy(), replaced, survey.running)
+    surge_plans = plan_surges(survey.floor.copy(), replaced, survey.running)
     if not allow_downtime:
-        refuse_downtime(turnovers)
+        refuse_downtime(surge_plans)
     for name in new:
         if name in details["applications"] and name not in live:
             raise PacelineError(
@@ -87,7 +87,7 @@ def plan_rollout(
         app.name: AppPlan(
             app,
             old=live_app(previous[app.name]),
-            turnovers=[turnover for turnover in turnovers if turnover.demand.app == app.name],
+            surge_plans=[plan for plan in surge_plans if plan.demand.app == app.name],
             restarts=app.name in restarting,
             resumed=app.name in resumed,
         )
@@ -132,7 +132,7 @@ def _change(
     change = Change(name, new, previous, standard, settings.drain_s)
     if not plan:
         return change
-    planned = {t.demand.key.title(): t.options() for t in plan.turnovers if t.running}
+    planned = {t.demand.key.title(): t.options() for t in plan.surge_plans if t.running}
     options = planned if plan.restarts else _options_in_force(live)
     # Ray refuses options for a deployment that a config does not have.
     in_both = [demand.key.title() for demand in (plan.old.demands() if plan.old else ())]
@@ -140,14 +140,14 @@ def _change(
         change,
         judged=plan.restarts or plan.resumed,
         shares_cores=plan.app.config.accelerator.is_cpu,
-        turnover=options,
+        way_forward=options,
         way_back={key: options[key] for key in in_both if key in options},
     )
 
 
 def _options_in_force(live: Document) -> Options:
     deployments = live.get("deployments") or []
-    return {d["name"]: {k: d[k] for k in _TURNOVER_KEYS if k in d} for d in deployments}
+    return {d["name"]: {k: d[k] for k in _SURGE_KEYS if k in d} for d in deployments}
 
 
 def _entry(change: Change, resumed: Mapping[str, Entry]) -> Entry:

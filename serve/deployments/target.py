@@ -23,7 +23,7 @@ from serve.deployments.control_loop import ControlLoop
 from serve.deployments.cpu_slots import claim_cpu_share
 from serve.deployments.health import StallDetector, Watchdog
 from serve.deployments.startup import starting
-from serve.http.admission import Gate, Traffic
+from serve.http.admission import Admission, Traffic
 from serve.http.disconnects import StopWhenLeft
 from serve.http.keys import ADMIN_KEY, API_KEY, NO_KEY, VLLM_KEY, Keys, is_loopback
 from serve.http.routes import add_routes
@@ -92,7 +92,7 @@ class Target:
         publish(ReplicaMetrics(self._loop, traffic, ailment))
         add_routes(engine.app, self._loop, ailment)
         engine.wrap(StopWhenLeft)
-        engine.wrap(lambda app: Gate(app, keys, traffic, ailment))
+        engine.wrap(lambda app: Admission(app, keys, traffic, ailment))
         if provider := start_tracing(config.tracing, name):
             self._tracing, tracer = provider, provider.get_tracer("paceline")
             follow_generations(engine.client)

@@ -31,7 +31,7 @@ class _RefusedError(Exception):
         self.reason, self.response = reason, error_response(status or _STATUSES[reason], message)
 
 
-class Gate:
+class Admission:
     """The app gets a POST's body whole, in its first message."""
 
     def __init__(

@@ -104,7 +104,7 @@ def main(args, runner, samples=0):
     scheduler.exchange(Restless.fixed(0))
     if drafter:  # it ends with this process
         scheduler.exchange(None, [drafter.endpoint])
-        scheduler.remote.patience.floor_seconds = (
+        scheduler.remote.wait_budget.floor_seconds = (
             5  # every draft is verified, however busy the host
         )
         time.sleep(0.5)

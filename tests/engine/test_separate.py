@@ -59,7 +59,7 @@ class Target:
     def step(self):
         self.outputs = self.engine.step()
         steps = self.scheduler.exchange(Plan.fixed(self.k), self.endpoints)
-        self.remote.patience.floor_seconds = 0.25  # a busy test machine is not a slow drafter
+        self.remote.wait_budget.floor_seconds = 0.25  # a busy test machine is not a slow drafter
         self.drafted += sum(sum(step.drafted) for step in steps)
         return True
 
@@ -253,7 +253,7 @@ remote = RemoteDrafts(512)
 while True:
     remote.connect([Endpoint(**json.loads(sys.argv[1]))])
     remote.ask(3, {"a": [1, 2, 3]})
-    remote.patience.floor_seconds = 1
+    remote.wait_budget.floor_seconds = 1
     time.sleep(0.1)
 """
 

@@ -231,8 +231,8 @@ def test_version_1_state_opens(tmp_path, resave):
     path.write_bytes(resave(SAMPLE.read_bytes()))
     fleet = Fleet(replace(SETTINGS, state_path=str(path)))
     assert Member("a", 0.02).report(fleet).best(8) == 0
-    insight = fleet.status().tuners["MI355X"]
-    assert insight.acceptance_by_position[0] < 0.1
+    explanation = fleet.status().tuners["MI355X"]
+    assert explanation.acceptance_by_position[0] < 0.1
     assert fleet.status().warnings == []
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from drafting.remote import protocol
 from drafting.remote.lookahead import Lookahead, Sequence, likely_outcomes
 from drafting.remote.protocol import Commit, Draft, Drafts, ProtocolError, Reader
-from drafting.remote.waiting import Patience
+from drafting.remote.waiting import WaitBudget
 
 
 def ranked(context):
@@ -121,10 +121,10 @@ def test_branches_go_to_the_doubtful_positions():
 
 
 def test_a_wait_is_worth_less_the_more_requests_it_holds_up():
-    patience = Patience()
-    patience.note_step(0.01)
-    assert patience.seconds() == pytest.approx(0.02)  # two more tokens are worth two steps
-    assert patience.seconds(missing=1, present=31) == pytest.approx(0.02 / 94)
+    wait_budget = WaitBudget()
+    wait_budget.note_step(0.01)
+    assert wait_budget.seconds() == pytest.approx(0.02)  # two more tokens are worth two steps
+    assert wait_budget.seconds(missing=1, present=31) == pytest.approx(0.02 / 94)
 
 
 def test_messages_survive_any_cutting_of_the_stream():

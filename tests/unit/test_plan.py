@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cluster.accelerators import find_accelerator
 from cluster.placement.capacity import Demand, Floor, Node, NoRoomError, lay_out, nodes_needed
-from cluster.rollout.surge import plan_turnover
+from cluster.rollout.surge import plan_surges
 from drafting.checks.checkpoint import Checkpoint
 from drafting.engine.options import paceline_options
 from drafting.engine.support.pipeline import staged_model_faults
@@ -56,9 +56,9 @@ def test_drafters_fill_left_over_gpus():
     assert {seat.node for seat in seats} == {0, 1}
 
 
-def turnover(count, old, new):
+def surge_plan(count, old, new):
     floor = Floor(nodes(count))
-    (planned,) = plan_turnover(floor, [new], floor.seat(old, old.replicas))
+    (planned,) = plan_surges(floor, [new], floor.seat(old, old.replicas))
     return planned
 
 
@@ -77,15 +77,15 @@ def turnover(count, old, new):
     ],
 )
 def test_a_rollout_surges_only_where_it_can_finish(count, old, new, surge, stopped, outage):
-    planned = turnover(count, old, new)
+    planned = surge_plan(count, old, new)
     assert (planned.surge, planned.stopped, planned.takes_all_down) == (surge, stopped, outage)
     assert -(-planned.options()["max_surge_percent"] * new.replicas // 100) == surge
 
 
 def test_drafters_can_take_the_gpus_of_a_target_that_goes():
     floor, new = Floor(nodes(1)), [targets(4, 1), Demand("drafter", MI355X, 1, 1)]
-    planned = plan_turnover(floor, new, floor.seat(targets(4, 2), 2))
-    assert [turnover.takes_all_down for turnover in planned] == [False, False]
+    planned = plan_surges(floor, new, floor.seat(targets(4, 2), 2))
+    assert [surge_plan.takes_all_down for surge_plan in planned] == [False, False]
 
 
 def test_a_negative_count_is_refused(tmp_path):

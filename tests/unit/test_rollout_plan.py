@@ -43,7 +43,7 @@ def plan(tmp_path):
 def test_a_first_release_has_nothing_to_measure_or_go_back_to(plan):
     planned = plan(args(), live=None)
     (change,) = planned.changes
-    assert (change.judged, change.previous, change.turnover) == (True, None, {})
+    assert (change.judged, change.previous, change.way_forward) == (True, None, {})
     assert planned.unmeasured == []
     assert planned.entries == {"chat": Entry(previous=None, release=release_of(change.new))}
 
@@ -52,7 +52,7 @@ def test_a_new_release_is_judged_against_the_running_one_and_surges_both_ways(pl
     planned = plan(args("new"), live := deployed(args()))
     (change,) = planned.unmeasured
     assert (change.judged, change.previous) == (True, live)
-    assert change.turnover == change.way_back == {"Target": {"max_surge_percent": 100}}
+    assert change.way_forward == change.way_back == {"Target": {"max_surge_percent": 100}}
 
 
 def test_more_replicas_restart_nothing_and_keep_the_options_in_force(plan):
@@ -61,7 +61,7 @@ def test_more_replicas_restart_nothing_and_keep_the_options_in_force(plan):
     planned = plan(args(replicas=3), live)
     (change,) = planned.changes
     assert (planned.apps[0].restarts, change.judged, planned.unmeasured) == (False, False, [])
-    assert change.turnover == {"Target": {"max_surge_percent": 25}}
+    assert change.way_forward == {"Target": {"max_surge_percent": 25}}
 
 
 def test_the_way_back_names_no_deployment_that_the_previous_config_lacks(plan):
@@ -70,7 +70,7 @@ def test_the_way_back_names_no_deployment_that_the_previous_config_lacks(plan):
     entries = {"chat": Entry(previous=deployed(args()), release=release_of(live))}
     new = args("new", drafter=drafter)
     (change,) = plan(new, live, interrupted=entries, status="DEPLOYING").changes
-    assert sorted(change.turnover) == ["Drafter", "Target"]
+    assert sorted(change.way_forward) == ["Drafter", "Target"]
     assert list(change.way_back) == ["Target"]
 
 
@@ -80,7 +80,7 @@ def test_a_lone_replica_without_room_goes_down_only_when_allowed(plan):
     allowed = plan(args("new"), deployed(args()), gpus=1, allow_downtime=True)
     in_turn = plan(args("new", 2), deployed(args("old", 2)), gpus=2)
     for planned in (allowed, in_turn):
-        assert planned.changes[0].turnover["Target"]["max_surge_percent"] == 0
+        assert planned.changes[0].way_forward["Target"]["max_surge_percent"] == 0
 
 
 def test_an_interrupted_rollout_keeps_its_way_back_and_its_baseline(plan):

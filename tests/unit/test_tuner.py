@@ -39,9 +39,9 @@ def test_untried_positions_continue_the_tried_ones():
 def test_positions_count_only_rounds_that_reached_them():
     tuner = Tuner([0, 3])
     tuner.observe([Step(3, 0.01, [1, 3], drafted=[1, 3])] * 200)
-    insight = tuner.explain()
-    assert insight.acceptance_by_position[2] > 0.95
-    assert insight.predictions[1].mean_accepted_length == pytest.approx(3, abs=0.1)
+    explanation = tuner.explain()
+    assert explanation.acceptance_by_position[2] > 0.95
+    assert explanation.predictions[1].mean_accepted_length == pytest.approx(3, abs=0.1)
 
 
 def test_a_batch_size_never_seen_borrows_from_its_neighbours():

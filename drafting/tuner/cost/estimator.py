@@ -26,7 +26,7 @@ class Cost:
     def __init__(self, lengths: Sequence[int]) -> None:
         self._column = {k: column for column, k in enumerate(lengths)}
         self._model = CostModel(lengths)
-        self._belief = Mixture(*self._model.guesses(), self._model.prior(), _MEMORY_STEPS)
+        self._filter = Mixture(*self._model.guesses(), self._model.prior(), _MEMORY_STEPS)
         self._noise, self._prompt_noise = Noise(), Noise()
         self._previous: Step | None = None
         self._odd: Counter[tuple[int, bool]] = Counter()  # surprising steps in a row
@@ -36,14 +36,14 @@ class Cost:
         """Steps learned from, by band and K."""
 
     def observe(self, steps: Sequence[Step]) -> None:
-        self._belief.age(len(steps))
+        self._filter.age(len(steps))
         steps = [step for step in steps if step.measurable and step.k in self._column]
         if not steps:
             return
         # A machine speeds up and slows down from second to second, at every K alike. Allowing for
         # that, a K is judged against the steps around it, not those of a quieter minute.
         seconds = min(sum(step.seconds for step in steps), 2)
-        self._belief.cov += _DRIFT_A_SECOND**2 * seconds * self._model.drift
+        self._filter.cov += _DRIFT_A_SECOND**2 * seconds * self._model.drift
         for step in steps:
             if step.timed:
                 last, self._previous = self._previous, step
@@ -66,8 +66,8 @@ class Cost:
 
     def _measure(self, timings: list[Timing]) -> None:
         rows, offsets = self._parts(timings)
-        parts = rows @ self._belief.mean + offsets
-        spread = np.sqrt(np.einsum("tpp->tp", self._belief.covariance(rows)).clip(0))
+        parts = rows @ self._filter.mean + offsets
+        spread = np.sqrt(np.einsum("tpp->tp", self._filter.covariance(rows)).clip(0))
         expected = log_sum(parts)
         low, high = (log_sum(parts + n * OUTLIER_SIGMAS * spread) - expected for n in (-1, 1))
         kept = [
@@ -82,9 +82,9 @@ class Cost:
         variances = np.array([self._variance(timing) for timing in timings])
         if any(timing.has_prompts for timing in timings):
             alone = np.array([not timing.batch for timing in timings])
-            self._belief.update(*linearised(self._belief, rows, offsets, values, variances, alone))
+            self._filter.update(*linearised(self._filter, rows, offsets, values, variances, alone))
         else:
-            self._belief.update(rows[:, DECODING], values, variances)
+            self._filter.update(rows[:, DECODING], values, variances)
         for timing in timings:
             self._count(timing)
 
@@ -93,7 +93,7 @@ class Cost:
         return noise.level**2 / timing.steps
 
     def _believes(self, timing: Timing, surprise: float, low: float, high: float) -> bool:
-        """Ignore a hiccup, but make room in the belief for a lasting change."""
+        """Ignore a hiccup, but make room in the estimate for a lasting change."""
         key, noise = (timing.k, timing.has_prompts), math.sqrt(self._variance(timing))
         if timing.has_prompts and high < 2 * OUTLIER_SIGMAS * noise:
             self._prompt_noise.add(surprise * math.sqrt(timing.steps))
@@ -105,11 +105,11 @@ class Cost:
             if doubtful and self._odd[key] + untried < _SLOW_STEPS_TO_BELIEVE:
                 return False
             if untried and not timing.has_prompts:
-                self._belief.cov += surprise**2 * self._model.misjudgement(
+                self._filter.cov += surprise**2 * self._model.misjudgement(
                     1.0 * (self.measured == 0)
                 )
             else:
-                self._belief.cov += surprise**2 * self._model.jump(timing.has_prompts)
+                self._filter.cov += surprise**2 * self._model.jump(timing.has_prompts)
         self._odd[key] = 0
         return True
 
@@ -136,7 +136,7 @@ class Cost:
 
     def log_seconds(self, batches: Array, context: float) -> Array:
         """The log of the time to decode, at `context` tokens a request: [batch, K]."""
-        return _bounded(self._model.log_decoding(self._belief.mean, batches, batches * context))
+        return _bounded(self._model.log_decoding(self._filter.mean, batches, batches * context))
 
     def predict(self, traffic: Traffic, tokens: Array) -> tuple[Array, Array, Array]:
         """The log of a mean step's time, with the prompts that `tokens` a round let in: [band, K].
@@ -146,17 +146,17 @@ class Cost:
         batch = np.repeat(traffic.batches, len(tokens))
         column = np.tile(np.arange(len(tokens)), len(traffic.batches))
         rows = self._model.decoding_rows(batch, column, batch * traffic.context)
-        total, share = rows @ self._belief.mean, np.ones(len(rows))
+        total, share = rows @ self._filter.mean, np.ones(len(rows))
         prompts, late, at_once = traffic.prompts_for(batch * tokens[column])
         if prompts.any():
             late_rows = self._model.late_prompt_rows(len(batch))
             stack = np.stack([rows, self._model.prompt_rows(at_once, column), late_rows], axis=1)
-            parts = stack @ self._belief.mean + _log(np.stack([share, prompts, late], axis=1))
+            parts = stack @ self._filter.mean + _log(np.stack([share, prompts, late], axis=1))
             total = log_sum(parts)
             shares = np.exp(parts - total[:, None])
             rows, share = np.einsum("tp,tps->ts", shares, stack), shares[:, DECODING]
         shape = len(traffic.batches), len(tokens)
-        cov = self._belief.covariance(rows.reshape(*shape, -1))
+        cov = self._filter.covariance(rows.reshape(*shape, -1))
         return _bounded(total).reshape(shape), share.reshape(shape), cov
 
     def expect(self, step: Step, k: int) -> tuple[float, float]:
@@ -164,18 +164,18 @@ class Cost:
         counts = len(step.accepted), step.context_tokens, step.prefill_tokens
         timing = Timing(k, *counts, step.late_prefill_tokens, 0, 1)
         rows, offsets = self._parts([timing])
-        parts = np.exp(_bounded(rows[0] @ self._belief.mean) + offsets[0])
-        variance = parts @ self._belief.covariance(rows[0]) @ parts
+        parts = np.exp(_bounded(rows[0] @ self._filter.mean) + offsets[0])
+        variance = parts @ self._filter.covariance(rows[0]) @ parts
         return parts.sum(), math.sqrt(variance + parts.sum() ** 2 * self._variance(timing))
 
     def prompt_token_seconds(self, tokens: float, k: int) -> float:
         rows = self._model.prompt_rows(np.array([tokens]), np.array([self._column[k]]))
-        return math.exp(_bounded(rows @ self._belief.mean)[0])
+        return math.exp(_bounded(rows @ self._filter.mean)[0])
 
     def remember(self) -> tuple[list[RememberedCost], list[RememberedPrompts]]:
         timings = [self._decoding[key] for key in sorted(self._decoding)]
         rows = self._parts(timings)[0][:, DECODING] if timings else np.zeros((0, self._model.size))
-        logs = _bounded(rows @ self._belief.mean)
+        logs = _bounded(rows @ self._filter.mean)
         costs = [
             RememberedCost(
                 batch_size=round(t.batch),
@@ -207,7 +207,7 @@ class Cost:
                 timing = timing._replace(steps=min(timing.steps, _REMEMBERED_STEPS))
                 rows = self._parts([timing])[0][:, DECODING if timing.batch else PROMPTS]
                 values = np.array([[timing.log_seconds], [self._variance(timing)]])
-                self._belief.update(rows, *values)
+                self._filter.update(rows, *values)
                 self._count(timing)
 
 

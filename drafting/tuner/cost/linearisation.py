@@ -11,7 +11,7 @@ def log_sum(parts: Array) -> Array:
 
 
 def linearised(
-    belief: Mixture, rows: Array, offsets: Array, values: Array, variances: Array, alone: Array
+    mixture: Mixture, rows: Array, offsets: Array, values: Array, variances: Array, alone: Array
 ) -> tuple[Array, Array, Array]:
     """The timings as linear measurements, around the parts that explain them best.
 
@@ -19,8 +19,8 @@ def linearised(
     decoding part is only a guess. The result is what `Mixture.update` takes.
     """
     steps = np.arange(len(rows))
-    before = rows @ belief.mean
-    cov = belief.covariance(rows.reshape(-1, rows.shape[-1])).reshape(before.shape * 2)
+    before = rows @ mixture.mean
+    cov = mixture.covariance(rows.reshape(-1, rows.shape[-1])).reshape(before.shape * 2)
     own = cov[steps, :, steps]
     split = own[:, DECODING, DECODING] + own[:, PROMPTS, PROMPTS] - 2 * own[:, DECODING, PROMPTS]
     parts = before

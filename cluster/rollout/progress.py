@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rich.text import Text
+import click
 
 from drafting.errors import START_FAILED
 
@@ -95,7 +95,7 @@ def _failure(app: dict[str, Any], outgoing: Mapping[str, str | None]) -> str | N
 
 
 def _cause(message: str) -> str:
-    message = Text.from_ansi(message).plain.strip()
+    message = click.unstyle(message).strip()
     if START_FAILED in message:
         return message.rpartition(START_FAILED)[2].strip()
     return message.splitlines()[-1] if 'File "' in message else message

@@ -83,6 +83,7 @@ def test_progress_counts_replicas():
         ),
         ("UNHEALTHY", 'Traceback\n  File "x.py"\nValueError: it hangs', "ValueError: it hangs"),
         ("DEPLOY_FAILED", "it died", "it died"),
+        ("DEPLOY_FAILED", f"{START_FAILED}502\r\nBad Gateway\r\n", "502\r\nBad Gateway"),
     ],
 )
 def test_a_failure_is_told_by_its_cause(status, message, cause):

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.sweeps import Phase, Sweep, noise
 from drafting import Step, Tuner
-from drafting.fleet.fleet import STEPS_A_PLAN
+from drafting.fleet.tuners import STEPS_A_PLAN
 
 STREAMS, STEPS, TOKEN_BUDGET = 256, 3000, 8192
 ANSWER_TOKENS, PROMPT_TOKENS = (48, 144), (32, 512)

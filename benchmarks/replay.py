@@ -18,7 +18,7 @@ from rich.table import Table
 from benchmarks import full_server, short_runs
 from benchmarks.sweeps import PUBLISHED, Phase, Sweep, load
 from drafting import Plan, Step, Tuner
-from drafting.fleet.fleet import STEPS_A_PLAN
+from drafting.fleet.tuners import STEPS_A_PLAN
 
 CPU_RUNS = 10
 SCENARIOS = {

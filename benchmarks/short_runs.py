@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from drafting import Plan, Step
-from drafting.counts import Totals
 from drafting.engine.scheduling.recorder import Recorder
 from drafting.fleet import Fleet
 from drafting.fleet.messages import Replica, Report, Settings
@@ -66,8 +65,8 @@ class Engine:
         self.ks: list[int] = []
 
     def _report(self, steps: list[Step]) -> Plan:
-        reply = self._fleet.report(Report(REPLICA, steps, Totals()))
-        if reply.backup:
+        reply = self._fleet.report(Report(REPLICA, steps))
+        if reply.backup.memories:
             self.learned = reply.backup.memories[REPLICA.hardware]
         return reply.plan
 

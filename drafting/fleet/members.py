@@ -33,8 +33,8 @@ class Members:
         return self._inherited + self._counted
 
     def inherit(self, totals: Totals) -> None:
-        """From a previous Autotuner, whose last reply had the largest. A report that it counted
-        and never answered may be counted again."""
+        """From a previous Autotuner, whose last reply had the largest. Steps that it counted
+        for a replica that never got its answers may be counted again."""
         self._inherited = max(self._inherited, totals, key=lambda some: some.overall.rounds)
 
     def hear(self, report: Report, now: float) -> Member:

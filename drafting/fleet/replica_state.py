@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from drafting.counts import Totals
-from drafting.fleet.members import Member
+from drafting.fleet.members import SILENT_SECONDS, Member
 from drafting.fleet.messages import Backup, Outlook, Pin, Replica, Reply, Report, Settings, Sync
 from drafting.fleet.pins import later
 from drafting.fleet.status import Status, describe
@@ -65,7 +65,8 @@ class ReplicaState:
 
     def report(self) -> Report:
         sync = None
-        if self._has_news or not self.connected:
+        # After a long silence, the Autotuner may have forgotten this replica.
+        if self._has_news or self._clock() - self._own.heard_at > SILENT_SECONDS:
             counts = self.totals, self._acknowledged
             sync = Sync(self._settings, self.pin, self._backup, *counts, self.outlook.failed_at)
         steps, self._steps, self._sent, self._has_news = self._steps, [], self.totals, False
@@ -73,6 +74,7 @@ class ReplicaState:
 
     def receive(self, reply: Reply) -> None:
         self.connected, self._acknowledged = True, self._sent
+        self._own.heard_at = self._clock()
         if reply.pin != self.pin:
             self.pin, self._own.activity = reply.pin, Activity()
         memories = reply.backup.memories or self._backup.memories
@@ -82,7 +84,7 @@ class ReplicaState:
 
     def disconnect(self) -> None:
         """A call has failed. If the Autotuner restarts, it needs its state back."""
-        self.connected = False
+        self.connected, self._has_news = False, True
 
     def plan_alone(self) -> Plan:
         """For a replica that starts while the Autotuner is away."""

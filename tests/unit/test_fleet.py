@@ -29,8 +29,8 @@ class Clock:
 class Member:
     """A replica's real state, with a simulated engine."""
 
-    def __init__(self, name, chance, hardware="MI355X", held=None):
-        self.state = ReplicaState(Replica(name, "node", hardware, held), SETTINGS)
+    def __init__(self, name, chance, hardware="MI355X", held=None, clock=lambda: 0.0):
+        self.state = ReplicaState(Replica(name, "node", hardware, held), SETTINGS, clock)
         self.world = World(chance)
 
     def report(self, fleet, steps=()):
@@ -147,6 +147,29 @@ def test_totals_stay_exact_through_failed_calls_and_restarts(events):
         name: sum(member.state.totals.overall.accepted)
         for name, member in zip("abc", members, strict=True)
     }
+
+
+def test_a_failed_call_is_not_hidden_by_a_reply_that_was_under_way():
+    fleet, member = Fleet(SETTINGS), Member("a", 0.8)
+    member.report(fleet, member.steps(3))
+    fleet.pin(3)
+    reply = fleet.report(member.state.report())
+    member.state.disconnect()
+    member.state.receive(reply)
+    restarted = Fleet(SETTINGS)
+    member.report(restarted)
+    assert (restarted.status().pinned, restarted.status().drafted_tokens) == (3, 3 * 8 * 2)
+
+
+def test_a_replica_that_was_forgotten_comes_back_with_its_totals(clock):
+    fleet, member, other = Fleet(SETTINGS, clock), Member("a", 0.8, clock=clock), Member("b", 0.8)
+    member.report(fleet, member.steps(3))
+    clock.now += 4000
+    other.report(fleet, other.steps(1))
+    member.report(fleet, member.steps(1))
+    status = fleet.status()
+    assert {r.id: r.drafted_tokens for r in status.replicas} == {"a": 4 * 16, "b": 16}
+    assert status.drafted_tokens == 5 * 16
 
 
 def test_a_report_has_only_steps_and_a_reply_does_not_grow_with_the_fleet(clock):

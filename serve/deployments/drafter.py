@@ -14,7 +14,7 @@ from drafting.fleet.status import DrafterStatus
 from serve.config import Config
 from serve.deployments.autotuner_client import AutotunerClient, AutotunerUnreachableError
 from serve.deployments.cpu_slots import claim_cpu_share
-from serve.deployments.startup import starting
+from serve.deployments.startup import one_start_at_a_time, starting
 
 _REPORT_SECONDS = 0.7
 _FROZEN_SECONDS = 30.0
@@ -27,9 +27,13 @@ class Drafter:
         with starting():
             share = claim_cpu_share(config, is_drafter=True) if spec.on_cpu else None
             host = ray.util.get_node_ip_address()
-            self._drafter = await asyncio.to_thread(
-                DrafterProcess, spec, context.replica_tag, host, share
-            )
+            gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
+
+            def start() -> DrafterProcess:
+                with one_start_at_a_time(gpus):
+                    return DrafterProcess(spec, context.replica_tag, host, share)
+
+            self._drafter = await asyncio.to_thread(start)
         self._reporting = asyncio.create_task(self._report())
 
     async def _report(self) -> None:

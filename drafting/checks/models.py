@@ -9,6 +9,7 @@ from drafting.checks.pairing import native_mtp_faults, pairing_faults
 from drafting.engine.support.backends import rocm_backend_faults
 from drafting.engine.support.limits import hybrid_faults, speculation_faults
 from drafting.engine.support.pipeline import staged_model_faults
+from drafting.engine.versions import release
 from drafting.errors import Fault, PacelineError
 from drafting.spec import DrafterSpec, EngineSpec
 
@@ -70,7 +71,7 @@ def model_faults(
         faults += hybrid_faults(spec, target)
         if drafter:
             length = spec.whole_number("max_model_len", 0) or None
-            faults += pairing_faults(target, drafter, drafting, length)
+            faults += pairing_faults(target, drafter, drafting, length, spec.on_cpu)
         elif drafting.method == "mtp" and not drafting.model:
             faults += native_mtp_faults(target, drafting)
     return faults
@@ -115,7 +116,7 @@ def _memory_faults(
     gpus = spec.devices
     if not spec.engine_args.get("enable_expert_parallel"):
         gpus //= spec.whole_number("data_parallel_size", 1)
-    each = hardware.memory_gib * setting("gpu_memory_utilization", 0.92)
+    each = hardware.memory_gib * setting("gpu_memory_utilization", release().gpu_memory_utilization)
     each += setting("cpu_offload_gb", 0)
     if weights / _GIB >= gpus * each:
         enough = next(2**n for n in range(64) if 2**n * each > weights / _GIB)

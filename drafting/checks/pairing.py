@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from drafting.checks.checkpoint import Checkpoint
+from drafting.engine.versions import release
 from drafting.errors import Fault
 from drafting.methods import METHODS
 from drafting.spec import Speculation
@@ -34,7 +35,11 @@ def native_mtp_faults(target: Checkpoint, speculation: Speculation) -> Iterator[
 
 
 def pairing_faults(
-    target: Checkpoint, drafter: Checkpoint, speculation: Speculation, max_model_len: int | None
+    target: Checkpoint,
+    drafter: Checkpoint,
+    speculation: Speculation,
+    max_model_len: int | None,
+    on_cpu: bool,
 ) -> Iterator[Fault]:
     method = METHODS[speculation.method]
     if drafter.method != method.name:
@@ -49,7 +54,7 @@ def pairing_faults(
         else:
             yield Fault(_MODEL, f"{drafter.name} is for EAGLE-1 or 2; name one for {method.title}")
         return
-    yield from _vocabulary_faults(target, drafter, speculation)
+    yield from _vocabulary_faults(target, drafter, speculation, release(on_cpu).maps_vocabularies)
     if method.reads_hidden_states:
         yield from _hidden_state_faults(target, drafter)
     yield from _block_faults(drafter, speculation)
@@ -72,14 +77,14 @@ def pairing_faults(
 
 
 def _vocabulary_faults(
-    target: Checkpoint, drafter: Checkpoint, speculation: Speculation
+    target: Checkpoint, drafter: Checkpoint, speculation: Speculation, can_map: bool
 ) -> Iterator[Fault]:
-    if speculation.speculative_args.get("use_heterogeneous_vocab"):
+    if can_map and speculation.speculative_args.get("use_heterogeneous_vocab"):
         return
     standalone = speculation.method == "draft_model"
     mapped = "set drafter.speculative_args.use_heterogeneous_vocab: true"
     cure = "choose a drafter of the target's own family" + (
-        f", or {mapped}" if standalone and not speculation.separate else ""
+        f", or {mapped}" if can_map and standalone and not speculation.separate else ""
     )
     compared = target.vocabulary is not None and drafter.vocabulary is not None
     if target.vocabulary is not None and drafter.vocabulary is not None:

@@ -33,6 +33,10 @@ class Release:
     """A model's name such as `eagle-…` wins over the configured method."""
     holds_k_on_dense_ranks: bool
     """Under data parallelism. It always does for a mixture of experts."""
+    maps_vocabularies: bool
+    """A colocated draft model may have another, with `use_heterogeneous_vocab`."""
+    gpu_memory_utilization: float
+    """The default."""
     own_rocm_backends: tuple[str, ...]
     """Beside those that every release has, as with the next."""
     own_staged_models: tuple[str, ...]
@@ -50,6 +54,8 @@ RELEASES = {
         refuses_min_p_and_logit_bias=True,
         name_overrides_method=True,
         holds_k_on_dense_ranks=True,
+        maps_vocabularies=True,
+        gpu_memory_utilization=0.92,
         own_rocm_backends=(),
         own_staged_models=("aria", "telechat"),
     ),
@@ -63,6 +69,8 @@ RELEASES = {
         refuses_min_p_and_logit_bias=False,
         name_overrides_method=False,
         holds_k_on_dense_ranks=False,
+        maps_vocabularies=False,
+        gpu_memory_utilization=1.0,
         own_rocm_backends=("ROCM_FLASHMLA_SPARSE_DSV41", "ROCM_OCTAVE", "ROCM_RDNA_ATTN"),
         own_staged_models=(
             *("gemma4_text", "gemma4_unified_text", "gpt_oss", "lfm3", "minicpm5_moe"),

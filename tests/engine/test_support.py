@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import vllm
+from vllm.config import SpeculativeConfig
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from drafting.engine.arguments import Arguments
@@ -12,6 +13,7 @@ from drafting.engine.options import OWNED_OPTIONS
 from drafting.engine.support.backends import ROCM_ATTENTION_BACKENDS
 from drafting.engine.support.flags import SHORT_FLAGS
 from drafting.engine.support.routes import is_for_clients
+from drafting.engine.versions import release
 
 # The rest of each route under these, all read and found harmless.
 OPEN_BY_PREFIX = {
@@ -53,3 +55,7 @@ def test_the_short_flags_are_vllms(flags):
 
 def test_the_owned_options_are_vllms(flags):
     assert OWNED_OPTIONS.keys() <= set(flags.values())
+
+
+def test_vocabularies_are_mapped_where_vllm_has_the_option():
+    assert hasattr(SpeculativeConfig, "use_heterogeneous_vocab") == release().maps_vocabularies

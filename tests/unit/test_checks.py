@@ -4,6 +4,7 @@ import struct
 
 import pytest
 
+from drafting.engine import versions
 from serve.config.preflight import drafting_faults
 from serve.config.validation import read_args
 from tests import tiny
@@ -66,11 +67,14 @@ def test_a_block_allows_its_largest_k_and_dspark_only_warns_beyond(models):
     assert "trained to draft 7" in faults(on_gpu(models, "dspark", max_k=11), "warning")[-1]
 
 
-def test_tokenizers_that_differ(shelf):
+@pytest.mark.parametrize(("vllm", "can_map"), [("0.32.0", True), ("0.35.0", False)])
+def test_tokenizers_that_differ(shelf, monkeypatch, vllm, can_map):
+    monkeypatch.setattr(versions, "installed_vllm", lambda: vllm)
     tiny.write_tokenizer(shelf / "small", letters="zyxwvutsrqponmlkjihgfedcba")
     (fault,) = faults(on_gpu(shelf, "draft_model"))
     assert "tokenizer differs" in fault
     assert "padded" not in fault
+    assert ("use_heterogeneous_vocab" in fault) == can_map
 
 
 @pytest.mark.parametrize(
@@ -138,6 +142,20 @@ def test_weights_that_cannot_fit_are_known_from_headers_alone(shelf):
     assert "use 2 GPUs" in fault
     args["target"]["accelerator"] = "MI355X"
     assert faults(args) == []
+
+
+@pytest.mark.parametrize(("vllm", "fits"), [("0.32.0", False), ("0.35.0", True)])
+def test_the_usable_memory_is_that_of_the_installed_vllm(shelf, monkeypatch, vllm, fits):
+    monkeypatch.setattr(versions, "installed_vllm", lambda: vllm)
+    header = json.dumps({"w": {"dtype": "BF16", "shape": [91, 1 << 30]}}).encode()  # 95% of it
+    (shelf / "target" / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header)
+    assert (faults(on_gpu(shelf, "ngram")) == []) == fits
+
+
+def test_a_monokernel_is_warned_of(models):
+    args = on_gpu(models, "eagle3")
+    args["target"]["engine_args"]["monokernel"] = True
+    assert "when K can change" in faults(args, "warning")[-1]
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])

@@ -45,6 +45,12 @@ def speculation_faults(spec: EngineSpec) -> Iterator[Fault]:
     ):
         key = "drafter.speculative_args.enable_adaptive_verification"
         yield warning(key, "trimmed drafts count as rejected, so the tuner may choose too low a K")
+    if spec.engine_args.get("monokernel"):
+        yield warning(
+            "target.engine_args.monokernel",
+            "for some models, such as Kimi K3 on AMD GPUs, vLLM refuses it when K can change; "
+            "then remove it, or the drafter",
+        )
     if spec.whole_number("data_parallel_size", 1) > 1:
         key = "target.engine_args.data_parallel_size"
         held = f"K will be held at {drafter.max_k}"

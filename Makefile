@@ -6,7 +6,7 @@ NEWEST := .venv/newest
 ON_NEWEST := PYTHONPATH=$(CURDIR)/$(NEWEST):$(CURDIR) $(BIN)/pytest \
 	$(patsubst %,tests/engine/test_%.py,patches upstream_faults support arguments gpu_path) tests/newest
 
-.PHONY: install serve test test-extended test-newest lint replay load lock
+.PHONY: install serve test test-unit test-newest-quick test-extended test-newest lint replay load lock
 
 install: .venv/installed
 
@@ -38,8 +38,15 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint $(NEWEST)/installed
-	$(BIN)/pytest
+# The first parts use one core each and start no server, so they run side by side.
+test: install
+	$(MAKE) --no-print-directory --jobs 2 --output-sync test-unit test-newest-quick
+	$(BIN)/pytest tests/engine tests/e2e
+
+test-unit: lint
+	$(BIN)/pytest tests/unit
+
+test-newest-quick: $(NEWEST)/installed
 	$(ON_NEWEST)
 
 test-extended: install

@@ -49,7 +49,7 @@ def test_it_picks_float32_compiles_nothing_and_gives_plain_vllms_text(args, tmp_
         for k in (0, 7, None):
             server.pin(k)
             assert texts(server.url) == expected
-        done = paceline("verify", server.url, "--min-acceptance", 0.4)
+        done = paceline("verify", server.url, "--max-tokens", 20, "--min-acceptance", 0.4)
         assert done.returncode == 0, done.stderr
         assert "20 layers keep their weights in 16 bits" in server.ray_logs()  # 4 in each of 5
     assert not list((tmp_path / "compiled").rglob("*.so"))

@@ -104,6 +104,7 @@ def test_busy_drafters_are_scaled_up_and_idle_targets_are_not(deploy):
     assert len(replicas()) == 1
 
 
+@pytest.mark.extended
 def test_a_replica_of_sixteen_gpus_keeps_each_stage_on_one_node(
     tmp_path, nodes, deploy, monkeypatch
 ):

@@ -15,6 +15,7 @@ def chat(models, tmp_path_factory):
         yield chat
 
 
+@pytest.mark.extended
 def test_new_tuner_settings_restart_no_engine(chat):
     before = replica_ids()
     output = chat.rollout(chat.running_args() | {"autotune": {"lengths": [0, 2, 4]}})

@@ -19,8 +19,9 @@ METHODS = [
     "dflash",
     "dspark",
 ]
-# V2 is the runner that GPUs use.
-SLOW = {(method, "V1") for method in ("ngram", "native_mtp", "gemma4_mtp", "dflash")}
+# `make test` runs each method on one runner. tests/newest adds two on V2, which GPUs use.
+QUICK_ON_V1 = ("draft_model", "separate", "eagle3")
+SLOW = {(method, "V2" if method in QUICK_ON_V1 else "V1") for method in METHODS}
 CASES = [
     pytest.param(method, runner, marks=[pytest.mark.extended] * ((method, runner) in SLOW))
     for method in METHODS

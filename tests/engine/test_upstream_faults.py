@@ -6,13 +6,11 @@ The patches of graphs are in test_gpu_path.py, and those of the V1 runner in tes
 import os
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import ray
 import torch
-import vllm
 from vllm import envs
 from vllm.compilation.decorators import support_torch_compile
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -20,12 +18,18 @@ from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.v1.executor.ray_utils import initialize_ray_cluster
 
+from tests.engine.test_patches import PATCHES
 
-def unpatched(function, library=vllm):
-    """Goes by the code's file, since `functools.wraps` copies the module's name."""
-    source = Path(function.__code__.co_filename)
-    assert source.is_relative_to(Path(library.__file__).parent), f"{source} has patched this"
-    return function
+
+@pytest.fixture(autouse=True)
+def unpatched():
+    """An earlier test may have run an engine in this process."""
+    applied = [patch for patch in PATCHES.values() if patch._undo]
+    for patch in applied:
+        patch.undo()
+    yield
+    for patch in applied:
+        patch.apply()
 
 
 def test_a_bundle_of_several_gpus_is_refused(monkeypatch):
@@ -46,7 +50,7 @@ def test_an_engine_cannot_come_from_a_fork_server(monkeypatch):
 def test_a_models_class_is_inspected_in_a_new_process_even_on_a_cpu(monkeypatch):
     monkeypatch.setattr(registry, "_SUBPROCESS_COMMAND", ["sh", "-c", "echo started >&2; exit 1"])
     with pytest.raises(RuntimeError, match="started"):
-        unpatched(registry._run_in_subprocess)(os.getpid)
+        registry._run_in_subprocess(os.getpid)
 
 
 @support_torch_compile
@@ -59,7 +63,6 @@ class Model(torch.nn.Module):
 
 
 def test_a_compiled_model_cannot_be_loaded_again(monkeypatch, tmp_path):
-    unpatched(torch.compiler.load_compiled_function, torch)
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     config, x = VllmConfig(), torch.ones(3, 4)
     with set_current_vllm_config(config), torch.inference_mode():

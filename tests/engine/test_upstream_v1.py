@@ -1,5 +1,7 @@
 """The faults that Paceline patches in the V1 model runner are still there."""
 
+import sys
+
 import pytest
 import torch
 import vllm
@@ -10,7 +12,7 @@ from vllm.v1.sample.metadata import SamplingMetadata
 from vllm.v1.sample.sampler import Sampler
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 
-from tests.engine.test_upstream_faults import unpatched
+from tests.engine.test_upstream_faults import unpatched  # noqa: F401
 
 CPU = torch.device("cpu")
 STOP, WORD = 0, 1
@@ -20,7 +22,10 @@ STOP, WORD = 0, 1
 def _cpu_kernels():
     """What vLLM's worker does as it starts."""
     current_platform.import_kernels()
-    current_platform.register_triton_kernel_overrides()
+    with pytest.MonkeyPatch.context() as hidden:  # vLLM scans all modules, and trips over these
+        for name in [name for name in sys.modules if name.startswith("llvmlite")]:
+            hidden.delitem(sys.modules, name)
+        current_platform.register_triton_kernel_overrides()
 
 
 @pytest.fixture
@@ -33,14 +38,14 @@ def _unwritten_memory_is_nan():
 
 @pytest.mark.usefixtures("_unwritten_memory_is_nan")
 def test_the_temperatures_of_drafts_are_left_unwritten():
-    expand = unpatched(rejection_sampler.expand_batch_to_tokens)
+    expand = rejection_sampler.expand_batch_to_tokens
     ends = torch.tensor([2, 3], dtype=torch.int32)
     assert expand(torch.tensor([7, 9]), ends, 3).tolist() == [7, 7, 9]  # int64 alone works
     assert expand(torch.tensor([0.7, 0.9]), ends, 3).isnan().all()
 
 
 def test_top_k_raises_in_a_step_without_drafts():
-    top_k_top_p = unpatched(rejection_sampler.apply_top_k_top_p)
+    top_k_top_p = rejection_sampler.apply_top_k_top_p
     with pytest.raises(RuntimeError, match=r"max\(\).*numel\(\) == 0"):
         top_k_top_p(torch.zeros(0, 8), torch.zeros(0, dtype=torch.int32), None)
 
@@ -71,7 +76,7 @@ def greedy_sampling(min_tokens):
 
 
 def test_a_stop_right_after_the_drafts_is_forbidden_although_they_reach_min_tokens():
-    forward = unpatched(rejection_sampler.RejectionSampler.forward)
+    forward = rejection_sampler.RejectionSampler.forward
     sampler = rejection_sampler.RejectionSampler(Sampler())
     drafts = SpecDecodeMetadata.make_dummy([[WORD, WORD]], CPU)
     drafts.target_logits_indices = torch.tensor([0, 1])

@@ -22,7 +22,7 @@ LENGTHS = (0, 1, 2, 3, 4, 5, 6, 7)
 BATCH, REPLICAS, STEPS_A_SECOND, REPORT_SECONDS, LOAD_SECONDS = 256, 64, 100, 0.35, 14
 
 
-def microseconds_a_step() -> float:
+def microseconds_a_step(repeats: int = 4000) -> float:
     from vllm import SamplingParams
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.outputs import ModelRunnerOutput
@@ -41,7 +41,7 @@ def microseconds_a_step() -> float:
     scheduler.recorder = Recorder(3)
     scheduler.recorder.follow(Tuner(LENGTHS).plan())
 
-    repeats, started = 4000, time.perf_counter()
+    started = time.perf_counter()
     for _ in range(repeats):
         scheduler.recorder.scheduled(scheduler.recorder.plan.choose(BATCH))
         scheduler.record(scheduled, result)

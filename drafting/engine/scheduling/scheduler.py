@@ -44,6 +44,9 @@ def _allowed_by_grammar(scheduled: Any, _result: Any) -> dict[str, int]:
     return {request: len(drafts[request]) - count for request, count in (invalid or {}).items()}
 
 
+_verified = _reported if release().counts_verified_drafts else _allowed_by_grammar
+
+
 class PacedScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -52,7 +55,6 @@ class PacedScheduler(Scheduler):
         live = self.num_spec_tokens and not why_k_is_held(self.vllm_config)
         lookup = _PlanLookup(self.recorder, self.num_spec_tokens) if live else None
         override(self, "dynamic_sd_lookup", lambda _: lookup)
-        self._verified = _reported if release().counts_verified_drafts else _allowed_by_grammar
 
     def exchange(self, plan: Plan | None, drafters: Sequence[Endpoint] = ()) -> list[Step]:
         """Follow a new plan, and hand over the steps recorded since the last call."""
@@ -78,7 +80,7 @@ class PacedScheduler(Scheduler):
 
     def record(self, scheduled: Any, result: Any) -> None:
         tokens, drafts = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
-        verified = self._verified(scheduled, result)
+        verified = _verified(scheduled, result)
         accepted: list[int] = []
         drafted, prefill_tokens, context_tokens, traced = [], 0, 0, []
         for request, sampled in zip(result.req_ids, result.sampled_token_ids, strict=False):

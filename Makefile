@@ -6,7 +6,8 @@ NEWEST := .venv/newest
 ON_NEWEST := PYTHONPATH=$(CURDIR)/$(NEWEST):$(CURDIR) $(BIN)/pytest \
 	$(patsubst %,tests/engine/test_%.py,patches upstream_faults support arguments gpu_path) tests/newest
 
-.PHONY: install serve test test-unit test-newest-quick test-extended test-newest lint replay load lock
+.PHONY: install serve test test-unit test-engine test-e2e test-newest-quick test-extended \
+	test-newest lint replay load lock
 
 install: .venv/installed
 
@@ -38,13 +39,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The first parts use one core each and start no server, so they run side by side.
-test: install
-	$(MAKE) --no-print-directory --jobs 2 --output-sync test-unit test-newest-quick
-	$(BIN)/pytest tests/engine tests/e2e
+# A server uses one core while it starts, so the other parts run in turn beside the longest.
+test: lint
+	$(MAKE) --no-print-directory --jobs 2 --output-sync test-e2e test-unit test-newest-quick test-engine
 
-test-unit: lint
-	$(BIN)/pytest tests/unit
+test-unit test-engine test-e2e: test-%: install
+	$(BIN)/pytest tests/$*
 
 test-newest-quick: $(NEWEST)/installed
 	$(ON_NEWEST)

@@ -23,8 +23,10 @@ applications:
         engine_args:                  # any `vllm serve` option
           max_model_len: 4096
       drafter:                        # leave it out for no speculation
-        method: draft_model           # or mtp, eagle3, dflash, dspark, ngram
+        method: draft_model           # or mtp, eagle3, dflash, dspark, lookup
         model: HuggingFaceTB/SmolLM2-135M-Instruct
         num_speculative_tokens: 7     # the largest K
+        lookup:
+          history: shared             # for one person; with more users, use `salted`
       autotune:
         enabled: true

@@ -7,12 +7,13 @@ from typing import Literal
 # so fewer values serve, and each one on offer costs a GPU a set of captured graphs.
 _TOKEN_BY_TOKEN = (0, 1, 2, 3, 4, 5, 6, 7, 9, 11, 15, 23, 31, 47)
 _BY_BLOCK = (0, 1, 3, 5, 7, 11, 15, 23, 31, 47)
+_BY_COPY = (0, 1, 3, 7, 15, 31)
 
 
 @dataclass(frozen=True)
 class Method:
     name: str
-    """vLLM's name for it."""
+    """vLLM's name for it, where vLLM has it."""
     title: str
     model: Literal["required", "optional", "none"]
     """Whether it has a checkpoint of its own."""
@@ -41,6 +42,7 @@ METHODS = {
     for method in (
         Method("draft_model", "a draft model", "required", False, 7),
         Method("ngram", "n-gram lookup", "none", False, 7),
+        Method("lookup", "lookup", "none", False, 31, _BY_COPY),
         Method("mtp", "MTP", "optional", True, 5),
         Method("eagle3", "EAGLE-3", "required", True, 5),
         Method("dflash", "DFlash", "required", True, 7, _BY_BLOCK, anchor_slots=1),

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
+from drafting.prices import Prices
+
 BATCH_GRID = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _EDGES = [(low * high) ** 0.5 for low, high in pairwise(BATCH_GRID)]
 
@@ -46,6 +48,10 @@ class Plan:
     probe_steps: int = PROBE_STEPS
     probing: list[int] = field(default_factory=list)
     """The steps that are left of a probe."""
+    prices: Prices | None = None
+    """With them, an engine verifies as much of each draft as pays. Without, K caps every draft."""
+    largest_k: int = 0
+    """On offer. With prices, a drafter that is sure may go this far."""
     _age: int = field(default=0, init=False, repr=False)
     _probed_at: dict[int, int] = field(default_factory=dict, init=False, repr=False)
 

@@ -25,6 +25,9 @@ class Speculation:
     speculative_args: Mapping[str, Any] = field(default_factory=dict)
     int8: bool = False
     separate: bool = False
+    copy_tokens: int = 0
+    """The longest draft by lookup, or 0 for none."""
+    history: str = "none"
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,23 @@ class EngineSpec:
         """Whether vLLM is told to accept drafts at random, whatever the target says."""
         args = self.speculation.speculative_args if self.speculation else {}
         return args.get("rejection_sample_method") == "synthetic"
+
+    @property
+    def why_vllm_drafts_alone(self) -> str | None:
+        """The key under which Paceline cannot exchange or cut the drafter's tokens, if any."""
+        args = self.speculation.speculative_args if self.speculation else {}
+        reasons = {
+            "target.engine_args.worker_cls": self.engine_args.get("worker_cls"),
+            "drafter.speculative_args.rejection_sample_method": self.is_synthetic,
+            # Verification would weigh a copy by the drafter's probabilities.
+            "drafter.speculative_args.draft_sample_method": (
+                args.get("draft_sample_method", "greedy") != "greedy"
+            ),
+            "drafter.speculative_args.enable_adaptive_verification": (
+                args.get("enable_adaptive_verification")
+            ),
+        }
+        return next((key for key, holds in reasons.items() if holds), None)
 
     @property
     def max_num_seqs(self) -> int:

@@ -9,6 +9,35 @@ _LEAST_SECONDS, _MOST_SECONDS = 1e-7, 1e6
 
 
 @dataclass(frozen=True, slots=True)
+class Score:
+    """How the drafter's tokens compared with the target's, whichever draft was verified."""
+
+    tried: bytes = b""
+    """For each request that it was asked about, its tokens up to the first wrong one, as far as
+    the target got."""
+    right: bytes = b""
+    spared: int = 0
+    """Further rounds that it would have had without lookups."""
+    spared_right: int = 0
+    """Those in which its first token would have been right, by a sample."""
+
+
+@dataclass(frozen=True, slots=True)
+class Mix:
+    """What a step whose drafts were chosen among sources did, in the place of K of everything."""
+
+    sources: bytes
+    """For each decoding request, an index into `SOURCES`."""
+    slots: int
+    """Draft positions that the target computed, padding included."""
+    passes: int
+    """Of the drafter, in this step's time."""
+    drafting_seconds: float | None = None
+    """The drafter's part of that time, where it can be told apart."""
+    score: Score = Score()
+
+
+@dataclass(frozen=True, slots=True)
 class Step:
     """One pass of the target over a batch."""
 
@@ -40,6 +69,9 @@ class Step:
 
     late_prefill_tokens: int = 0
     """The previous step's prompt tokens, if the drafter reads them in this one's time."""
+
+    mix: Mix | None = None
+    """With it, `k` is what the drafter was planned for, and a draft may be longer."""
 
     @property
     def measurable(self) -> bool:

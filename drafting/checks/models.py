@@ -41,7 +41,8 @@ def model_faults(
     """What shows in the models' configs, tokenizers and tensor headers."""
     drafting = spec.speculation
     if offline:
-        keys = ["target.model", *(["drafter"] if drafting and drafting.method != "ngram" else [])]
+        has_weights = drafting and drafting.method not in ("ngram", "lookup")
+        keys = ["target.model", *(["drafter"] if has_weights else [])]
         skipped = (Fault(k, f"offline, so not checked: {_NEEDS_FILES[k]}", "skipped") for k in keys)
         return [*skipped, *staged_model_faults(spec, None, None)]
     faults: list[Fault] = []

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from drafting.engine.graphs import capture_sizes, k_table
+from drafting.engine.graphs import WIDE_STEP_TOKENS, capture_sizes, k_table
 from drafting.engine.versions import release
 from drafting.spec import DrafterSpec, EngineSpec
 
@@ -13,6 +13,7 @@ from drafting.spec import DrafterSpec, EngineSpec
 INT8_DRAFTS = "paceline_int8_drafts"
 IS_DRAFTER = "paceline_is_drafter"
 OUTSIDE_DRAFTS = "paceline_outside_drafts"
+SOURCES_KEY = "paceline_sources"
 
 TALLY_HEADER = "paceline"
 """Among a request's trace headers, it asks the scheduler for a `RequestTally`, and carries it."""
@@ -75,9 +76,19 @@ def paceline_options(spec: EngineSpec) -> dict[str, Any]:
     elif spec.devices > 1:
         # Inside a placement group vLLM would pick Ray, and ask again for the replica's own GPUs.
         options.setdefault("distributed_executor_backend", "mp")
-    if drafter and drafter.separate:
-        method = OUTSIDE_METHOD if release(spec.on_cpu).takes_custom_methods else "ngram"
+    if drafter and (drafter.separate or drafter.method == "lookup"):
+        # vLLM is to load no drafter. With `ngram_gpu` it keeps async scheduling.
+        method = "ngram" if drafter.separate or spec.on_cpu else "ngram_gpu"
+        method = OUTSIDE_METHOD if release(spec.on_cpu).takes_custom_methods else method
         options["speculative_config"] = {"method": method, "num_speculative_tokens": drafter.max_k}
+    if drafter and (drafter.separate or not spec.why_vllm_drafts_alone):
+        options[f"additional_config.{SOURCES_KEY}"] = {
+            "max_k": drafter.max_k,
+            "max_tokens": drafter.copy_tokens,
+            "history": drafter.history,
+            "has_drafter": drafter.method != "lookup",
+        }
+    if drafter and drafter.separate:
         options[f"additional_config.{OUTSIDE_DRAFTS}"] = 1
         options["async_scheduling"] = False  # a step cannot be planned before its drafts are in
     if drafter:
@@ -114,11 +125,18 @@ def drafter_options(spec: DrafterSpec) -> dict[str, Any]:
     return options | {key: value for key, value in spec.engine_args.items() if value is not None}
 
 
+def most_graph_tokens(vllm_config: Any, width: int) -> int:
+    """The largest graph that drafts of this length need. Beyond K they are only ever copies."""
+    max_k = vllm_config.additional_config.get(SOURCES_KEY, {}).get("max_k", width)
+    return WIDE_STEP_TOKENS if width > max_k else sys.maxsize
+
+
 def _capture_every_k(options: dict[str, Any], spec: EngineSpec, lengths: list[int]) -> None:
     if "cudagraph_capture_" in json.dumps(options):
         return  # the user chose the sizes, in one of vLLM's several spellings
     max_tokens = spec.whole_number("max_num_batched_tokens", sys.maxsize)
-    sizes = capture_sizes(lengths, spec.max_num_seqs, max_tokens)
+    copy_tokens = spec.speculation.copy_tokens if spec.speculation else 0
+    sizes = capture_sizes(lengths, spec.max_num_seqs, max_tokens, copy_tokens)
     if release().sizes_graphs_by_requests:
         options["compilation_config.max_decode_cudagraph_capture_requests"] = spec.max_num_seqs
         # Drafts of unequal lengths run as prefill.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import msgspec
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
@@ -20,15 +21,21 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from drafting.engine.arguments import Arguments
-from drafting.engine.scheduling.factory import Instructions
+from drafting.engine.scheduling.factory import Answers, Instructions
 from drafting.engine.self_test import exercise, self_test
+from drafting.engine.sourcing import Sourcing
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.versions import cli_env_setup
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
-from drafting.step import Step
+from drafting.sources.history import Answer
+from drafting.step import Mix, Step
 
 _CPU_WARM_UP_K = 2
+
+
+def _step(fields: dict[str, Any]) -> Step:
+    return Step(**fields | {"mix": msgspec.convert(fields["mix"], Mix | None)})
 
 
 class Engine:
@@ -36,6 +43,8 @@ class Engine:
         self.client = client
         self.app = app
         self.held = why_k_is_held(client.vllm_config)
+        sourcing = Sourcing.of(client.vllm_config)
+        self.looks_up = bool(sourcing and sourcing.max_tokens)
         self._cleanup = cleanup
 
     @classmethod
@@ -79,7 +88,13 @@ class Engine:
         """Hand the scheduler a plan and take its steps. It answers when its current step ends."""
         sent = Instructions(plan, tuple(drafters))
         ranks = await self.client.engine_core.call_utility_all_async("paceline_exchange", sent)
-        return [Step(**fields) for steps in ranks for fields in steps]
+        return [_step(fields) for steps in ranks for fields in steps]
+
+    async def share(self, answers: list[Answer]) -> list[Answer]:
+        """Add other replicas' answers to the history, and take some of this one's."""
+        core = self.client.engine_core
+        ranks = await core.call_utility_all_async("paceline_share", Answers(answers))
+        return [Answer(**fields) for own in ranks for fields in own]
 
     async def warm_up(self, prove: bool = False) -> None:
         """Run the paths that compile on first use, so that no user and no measurement pays."""

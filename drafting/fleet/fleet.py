@@ -15,6 +15,7 @@ from drafting.fleet.status import DrafterStatus, Status, describe
 from drafting.fleet.tuners import Tuners
 from drafting.fleet.windows import Evidence, Ledger
 from drafting.remote.protocol import Endpoint
+from drafting.sources.history import Answer, AnswerLog
 from drafting.tuner.explanation import Decision
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class Fleet:
         self._members, self._drafters = Members(), Drafters()
         self._ledger, self._backups = Ledger(), Backups()
         self._tuners = Tuners(settings, self._backups.open(settings))
+        self._answers = AnswerLog()
         self._warned: set[str] = set()
         self._log_warnings()
 
@@ -79,11 +81,16 @@ class Fleet:
         now = self._clock()
         self._tuners.flush(now)
         self._backups.save(self._tuners.remember(), now)
-        self._members.forget_the_departed(now)
+        self._answers.keep_readers(self._members.forget_the_departed(now))
         self._log_warnings()
         for hardware, decision in self._tuners.review():
             if self._on_decision:
                 self._on_decision(hardware, decision)
+
+    def share(self, replica: str, answers: list[Answer]) -> list[Answer]:
+        """Take a replica's new answers, and give it the next of the others'."""
+        self._answers.write(replica, answers)
+        return self._answers.read(replica)
 
     def register(self, endpoint: Endpoint, status: DrafterStatus) -> None:
         """A separate drafter says where it is and how it fares."""

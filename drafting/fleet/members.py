@@ -62,6 +62,8 @@ class Members:
         for member in self._members.values():
             member.activity = Activity()
 
-    def forget_the_departed(self, now: float) -> None:
+    def forget_the_departed(self, now: float) -> list[str]:
+        """Returns those that are left."""
         members = self._members.items()
         self._members = {name: m for name, m in members if now - m.heard_at < _FORGET_SECONDS}
+        return list(self._members)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from drafting.counts import Tally, Totals
+from drafting.counts import Tally, Tokens, Totals
 from drafting.fleet.members import SILENT_SECONDS, Member
 from drafting.fleet.messages import Pin
 from drafting.fleet.tuners import Tuners
@@ -57,6 +57,8 @@ class Status(BaseModel):
     mean_accepted_length: float
     acceptance_by_position: list[float]
     by_k: dict[int, Tally]
+    by_source: dict[str, Tokens] = {}
+    first_drafts: Tokens | None = None
     replicas: list[ReplicaStatus]
     drafters: list[DrafterStatus] = []
     tuners: dict[str, Explanation]
@@ -116,6 +118,8 @@ def describe(
         mean_accepted_length=overall.mean_accepted_length,
         acceptance_by_position=overall.acceptance_by_position,
         by_k=totals.by_k,
+        by_source=totals.by_source,
+        first_drafts=totals.first_drafts,
         replicas=[_describe_replica(member, k_in_use([member]), now) for member in live],
         tuners=tuners.explain(),
         warnings=[],

@@ -52,7 +52,14 @@ class Tuners:
         if hardware not in self._pools:
             settings = self.settings
             steps = _SEPARATE_PROBE_STEPS if settings.placement == "separate" else PROBE_STEPS
-            tuner = Tuner(settings.lengths, settings.max_time_per_token_ms, probe_steps=steps)
+            has_drafter = settings.method != "lookup"
+            tuner = Tuner(
+                settings.lengths if has_drafter else settings.lengths[-1:],
+                settings.max_time_per_token_ms,
+                probe_steps=steps,
+                priced=len(settings.lengths) > 1,  # a single K on offer is a fixed K
+                has_drafter=has_drafter,
+            )
             self._pools[hardware] = _Pool(tuner, tuner.plan())
         return self._pools[hardware]
 

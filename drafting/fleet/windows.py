@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+from drafting.counts import first_drafts
 from drafting.plan import band_of
+from drafting.sources import HISTORY
 from drafting.step import Step
 
 _ENTRIES = 20_000
@@ -19,11 +21,12 @@ _WINDOW_STEPS = 500
 @dataclass(frozen=True)
 class Evidence:
     drafted: int = 0
-    """Rounds with a draft."""
+    """Rounds that the drafter had, or would have had without lookups."""
     accepted: int = 0
     """Those whose first draft was accepted. Unlike the mean length, this does not depend on K."""
     ms_per_token: dict[int, float] = field(default_factory=dict)
-    """The median time between one request's tokens, by band of batch size."""
+    """The median time between one request's tokens, by band of batch size. Rounds drafted from the
+    history are left out, since a new release has none yet."""
 
 
 class Ledger:
@@ -34,17 +37,18 @@ class Ledger:
     def add(self, now: float, steps: Sequence[Step]) -> None:
         if not steps:
             return
-        drafted = accepted = 0
         waited, tokens = defaultdict[int, float](float), defaultdict[int, int](int)
         for step in steps:
-            size = len(step.accepted)
-            accepted += size - step.accepted.count(0)
-            drafted += size * (step.k > 0) if step.drafted is None else size - step.drafted.count(0)
-            if size and not step.prefill_tokens:
-                waited[band := band_of(size)] += step.seconds * size
-                tokens[band] += size + sum(step.accepted)
+            rounds = step.accepted
+            if step.mix and HISTORY in step.mix.sources:
+                pairs = zip(step.accepted, step.mix.sources, strict=True)
+                rounds = [accepted for accepted, source in pairs if source != HISTORY]
+            if len(rounds) and not step.prefill_tokens:
+                waited[band := band_of(len(step.accepted))] += step.seconds * len(rounds)
+                tokens[band] += len(rounds) + sum(rounds)
         times = {band: 1000 * waited[band] / tokens[band] for band in waited}
-        self._entries.append((now, Evidence(drafted, accepted, times)))
+        first = first_drafts(steps)
+        self._entries.append((now, Evidence(first.drafted_tokens, first.accepted_tokens, times)))
 
     def wants_traffic(self, now: float) -> bool:
         """Whether it was lately asked, and had no fresh steps."""

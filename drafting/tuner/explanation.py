@@ -1,13 +1,19 @@
 """What the tuner tells people: predictions, decisions and warnings."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
+
+from drafting.step import Score
 
 _COLLAPSED = "Acceptance has collapsed"
 _USELESS_ACCEPTANCE = 0.1
 _COLLAPSE_FRACTION = 0.4
 _PEAK_MEMORY_STEPS = 1_000_000
 _STEPS_BEFORE_ADVICE = 300
+_SPARED_MEMORY_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -56,9 +62,18 @@ class Watch:
         self._peak = 0.0
         self._collapsed = False
         self._unpaid_steps = 0
+        self._rounds = np.zeros(3)  # its own, those that lookups spared it, and the right of those
+
+    def spare(self, scores: Sequence[Score]) -> None:
+        self._rounds *= math.exp(-len(scores) / _SPARED_MEMORY_STEPS)
+        rounds = [(len(score.tried), score.spared, score.spared_right) for score in scores]
+        self._rounds += np.sum(rounds, axis=0)
 
     def update(self, steps: int, acceptance: float, error: float, never_pays: bool) -> None:
         """`acceptance` is that of the first position, and `error` its standard error."""
+        own, spared, spared_right = self._rounds.tolist()
+        # Lookups take the easy rounds, and a drafter is not judged by the hard ones alone.
+        acceptance = (acceptance * (own + 1) + spared_right) / (own + 1 + spared)
         faded = self._peak * math.exp(-steps / _PEAK_MEMORY_STEPS)
         self._peak = max(faded, acceptance - 3 * error)
         floor = max(_USELESS_ACCEPTANCE, _COLLAPSE_FRACTION * self._peak)
@@ -75,7 +90,7 @@ class Watch:
             )
         if self._unpaid_steps >= _STEPS_BEFORE_ADVICE:
             found.append(
-                "Speculation does not pay at any load seen. Removing the drafter from the config "
-                "would free its memory, and on a GPU the time that it takes even at K=0."
+                "Speculation does not pay at any load seen, as far as the drafter goes. `method: "
+                "lookup` would free its memory, and on a GPU the time that it takes even at K=0."
             )
         return found

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from drafting.counts import Counts, count_by_k
+from drafting.counts import Counts, count_by_k, count_drafter_by_k
 from drafting.plan import BATCH_GRID, PROBE_STEPS, Plan, band_of
 from drafting.step import MAX_K, Step
 from drafting.tuner.acceptance import Acceptance
 from drafting.tuner.cost.catch_up import CatchUp
 from drafting.tuner.cost.estimator import Cost
 from drafting.tuner.cost.model import Index
+from drafting.tuner.cost.pricing import Pricing
 from drafting.tuner.decisions import Decisions
 from drafting.tuner.explanation import Explanation, Prediction, Watch
 from drafting.tuner.kalman import Array
@@ -37,7 +38,10 @@ class Tuner:
         max_time_per_token_ms: float | None = None,
         *,
         probe_steps: int = PROBE_STEPS,
+        priced: bool = False,
+        has_drafter: bool = True,
     ) -> None:
+        """The plans of a `priced` tuner carry prices. Without a drafter, K only caps copies."""
         if not len(lengths) or any(k != int(k) or not 0 <= k <= MAX_K for k in lengths):
             raise ValueError(f"lengths is {lengths!r}; list whole numbers from 0 to {MAX_K}")
         if max_time_per_token_ms is not None and not max_time_per_token_ms > 0:
@@ -48,6 +52,7 @@ class Tuner:
         self._acceptance = Acceptance(self.lengths)
         self._cost = Cost(self.lengths)
         self._catch_up = CatchUp(self.lengths, self._cost)
+        self._pricing, self._has_drafter = Pricing() if priced else None, has_drafter
         self._traffic = Traffic()
         self._schedule = Schedule(self.lengths, probe_steps)
         self._decisions = Decisions()
@@ -68,7 +73,11 @@ class Tuner:
         self._steps += decoding
         self._acceptance.age(decoding)
         before = self._acceptance.first_position()
-        for k, group in counts.items():
+        if self._pricing:
+            self._pricing.observe(steps)
+            steps = self._pricing.as_regular(steps) if self._has_drafter else steps
+        scored = self._has_drafter and any(step.mix for step in steps)
+        for k, group in (count_drafter_by_k(steps) if scored else counts).items():
             if self._acceptance.observe(k, group):
                 self._decisions.alarm(self._steps, before)
             if k in self._rounds:
@@ -79,7 +88,9 @@ class Tuner:
         self._schedule.observe(steps, self._chosen)
         seen = self._best[self._cost.measured.any(axis=1)]
         idle = {self.lengths[column] for column in seen} == {0}
-        self._watch.update(decoding, *self._acceptance.first_position(), never_pays=idle)
+        if self._has_drafter:
+            self._watch.spare([step.mix.score for step in steps if step.mix])
+            self._watch.update(decoding, *self._acceptance.first_position(), never_pays=idle)
 
     def plan(self) -> Plan:
         log_tokens, token_cov = self._acceptance.predict()
@@ -98,7 +109,8 @@ class Tuner:
         acceptance = self._acceptance.first_position()
         self._decisions.note(self._steps, [b.k for b in bands], self._traffic, rates, acceptance)
         rhythm = self._schedule.since_probe, self._probe_steps, self._schedule.unfinished()
-        return Plan(bands, self._max_batch_size, *rhythm)
+        prices = self._pricing.prices(self._traffic) if self._pricing else None
+        return Plan(bands, self._max_batch_size, *rhythm, prices, self.lengths[-1])
 
     def _choose(self, log_rate: Array, seconds: Array, cov: Array) -> None:
         top = log_rate.argmax(axis=1)
@@ -213,6 +225,8 @@ class Tuner:
             if k in self._rounds:
                 self._rounds[k] += rounds
         self._cost.recall(memory.costs, memory.prompts)
+        if self._pricing and self._has_drafter:
+            self._pricing.recall(memory.costs)
         self._catch_up.recall(memory.catch_up_token_seconds)
         for cost in sorted(memory.costs, key=lambda cost: cost.steps):
             self._traffic.batches[band_of(cost.batch_size)] = cost.batch_size

@@ -23,10 +23,12 @@ from drafting.engine.options import (
 from drafting.engine.process import plain_vllm_command
 from serve.bench.ports import free_port
 from serve.bench.server import Launch, serving
-from serve.config import Config
+from serve.config import Config, DrafterConfig
 from serve.config.file import App, ConfigFile
 
 _SEPARATE_KEYS = ("placement", "replicas", "accelerator", "num_gpus", "engine_args", "overlap")
+# vLLM's default, exactly five tokens, finds far fewer drafts.
+_NGRAM_MATCHES: dict[str, Any] = {"prompt_lookup_min": 2, "prompt_lookup_max": 8}
 _NOTABLE_OPTIONS = ("quantization", "kv_cache_dtype", "max_num_seqs", "max_num_batched_tokens")
 
 
@@ -66,6 +68,8 @@ def describe(
         has.append(f"drafter {source} ({int8 or 'not int8'})")
         if apart:
             has.append(f"separate, overlap {'on' if apart.overlap else 'off'}")
+        if k is None and drafter.copy_tokens:
+            has.append(f"lookups, history {drafter.lookup.history}")
         lengths = [k] if k else config.lengths if config.autotune.enabled else [drafter.max_k]
         choice = "/".join(map(str, lengths))
         has.append(f"K tuned among {choice}" if len(lengths) > 1 else f"K fixed at {choice}")
@@ -124,9 +128,13 @@ def variants(file: ConfigFile, app: App) -> Iterator[list[Contender]]:
         yield found
 
 
-def plain(app: App, k: int, peer_args: Mapping[str, Any]) -> Contender:
+def plain(app: App, k: int, peer_args: Mapping[str, Any], ngram: bool = False) -> Contender:
     """The same target, drafter and options, with the cores and settings of Paceline's target."""
-    spec, env = app.config.engine_spec(), dict(app.env_vars)
+    config = app.config
+    if ngram or (config.drafter and config.drafter.method == "lookup"):
+        lookup = DrafterConfig(method="ngram", speculative_args=_NGRAM_MATCHES)
+        config = config.model_copy(update={"drafter": lookup})
+    spec, env = config.engine_spec(), dict(app.env_vars)
     options = {**plain_options(spec, k), **peer_args}
     options = {key: value for key, value in options.items() if value is not None}
     if spec.on_cpu:
@@ -140,8 +148,9 @@ def plain(app: App, k: int, peer_args: Mapping[str, Any]) -> Contender:
         command = plain_vllm_command(options | {"host": "127.0.0.1", "port": port})
         return Launch(command, env, f"http://127.0.0.1:{port}")
 
-    has = describe(app.config, options, k, has_bf16(os.environ | env), also=peer_args)
-    return Contender(f"vLLM K={k}" if k else "vLLM, no speculation", k, has, launch)
+    has = describe(config, options, k, has_bf16(os.environ | env), also=peer_args)
+    name = f"vLLM{' n-gram' * ngram} K={k}" if k else "vLLM, no speculation"
+    return Contender(name, k, has, launch)
 
 
 @contextlib.contextmanager

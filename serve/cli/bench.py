@@ -12,6 +12,7 @@ from rich import box
 from rich.table import Table
 
 from drafting.errors import PacelineError
+from drafting.step import MAX_K
 from serve.bench import arms, summary
 from serve.bench.comparison import Comparison
 from serve.bench.load import Load
@@ -28,6 +29,7 @@ class Peers:
     k: str | None
     args: Sequence[str]
     one_at_a_time: bool
+    ngram: str | None = None
 
 
 def numbers(option: str, text: str, least: int, most: int) -> list[int]:
@@ -54,7 +56,7 @@ def bench(subject: str, load: Load, peers: Peers, json: Path | None, report: Pat
 
     is_url = not path.exists() and re.match(r"https?://|[\w.\[\]:-]+:\d+(/|$)", subject)
     given = {"--k": peers.k, "--peer-arg": peers.args, "--one-at-a-time": peers.one_at_a_time}
-    for option, value in given.items():
+    for option, value in (given | {"--ngram-k": peers.ngram}).items():
         if value and (is_url or path.suffix.lower() == ".json"):
             raise PacelineError(
                 f"{option} is for starting plain vLLM; give a config, or leave it out"
@@ -87,9 +89,10 @@ def _compare(path: Path, peers: Peers, comparison: Comparison) -> Results:
         )
     largest = config.drafter.max_k if config.drafter else 0
     default = sorted({0, largest, *(n for n in (1, 3, 5, 7, 11) if n < largest)})
-    fixed = [0] if config.drafter_spec() else default
+    fixed = [] if peers.ngram else [0] if config.drafter_spec() else default
     if peers.k:
         fixed = numbers("--k", peers.k, 0, largest)
+    copies = numbers("--ngram-k", peers.ngram, 1, MAX_K) if peers.ngram else []
     check_peer_args(config.engine_spec(), peer_args)
 
     # On a GPU an engine takes the whole device.
@@ -98,6 +101,7 @@ def _compare(path: Path, peers: Peers, comparison: Comparison) -> Results:
     with arms.variants(file, app) as variants:
         contenders = [arms.paceline(path, app), *variants]
         contenders += (arms.plain(app, n, peer_args) for n in dict.fromkeys(fixed))
+        contenders += (arms.plain(app, n, peer_args, ngram=True) for n in dict.fromkeys(copies))
         together = on_cpu and not peers.one_at_a_time
         return comparison.of_arms(contenders, together, {"accelerator": devices})
 

@@ -102,6 +102,9 @@ def bench(
     k: Annotated[
         str | None, typer.Option("--k", help="Plain vLLM's K values; 0 is no speculation.")
     ] = None,
+    ngram_k: Annotated[
+        str | None, typer.Option(help="K values of plain vLLM's n-gram lookup, as peers.")
+    ] = None,
     shift: Annotated[
         bool, typer.Option("--shift", help="Run each workload in turn at each concurrency.")
     ] = False,
@@ -128,7 +131,7 @@ def bench(
 
     levels = numbers("--concurrency", concurrency, 1, 4096)
     load = Load(read_workloads(prompts or []), levels, shift, max_tokens, requests, rounds, repeats)
-    bench(subject, load, Peers(k, peer_arg or [], one_at_a_time), json, report)
+    bench(subject, load, Peers(k, peer_arg or [], one_at_a_time, ngram_k), json, report)
 
 
 @app.command()

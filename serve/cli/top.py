@@ -75,6 +75,13 @@ def _sections(status: Status) -> Iterator[RenderableType]:
         replicas.add_row(*map(Text, (r.id, r.node, r.hardware, *figures)))
     yield from (Text(), replicas, Text())
 
+    if status.drafted_tokens and status.by_source:
+        sources = _table("Source", "Drafted", "Accepted", "Share")
+        for name, n in status.by_source.items():
+            share = f"{n.accepted_tokens / n.drafted_tokens:.0%}" if n.drafted_tokens else ""
+            sources.add_row(Text(name), f"{n.drafted_tokens:,}", f"{n.accepted_tokens:,}", share)
+        yield from (sources, Text())
+
     if status.drafters:
         drafters = _table("Drafter", "Node", "Targets", "Sequences", "Load", "Hit rate", "Wait ms")
         for d in status.drafters:

@@ -69,6 +69,8 @@ class Config(Section):
                 drafter.speculative_args,
                 drafter.int8,
                 separate=drafter.placement == "separate",
+                copy_tokens=drafter.copy_tokens,
+                history=drafter.lookup.history,
             )
         return EngineSpec(
             target.model,

@@ -76,16 +76,30 @@ class TargetConfig(Section):
     _known_accelerator = field_validator("accelerator")(_accelerator_name)
 
 
+def _any_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+class LookupConfig(Section):
+    enabled: bool = True
+
+    history: Annotated[Literal["salted", "shared", "none"], BeforeValidator(_any_case)] = "salted"
+    """Whose past answers a request may draft from."""
+
+    max_tokens: Annotated[Length, Field(ge=1)] = 31
+    """The longest copy, apart from `num_speculative_tokens`."""
+
+
 class DrafterConfig(Section):
     method: Name
 
     model: Name | None = None
-    """The drafter's checkpoint. `ngram` and native `mtp` have none."""
+    """The drafter's checkpoint. `lookup`, `ngram` and native `mtp` have none."""
 
     num_speculative_tokens: Annotated[Length, Field(ge=1)] | None = None
     """The largest K. Each method has a default."""
 
-    placement: Literal["colocated", "separate"] = "colocated"
+    placement: Annotated[Literal["colocated", "separate"], BeforeValidator(_any_case)] = "colocated"
 
     replicas: Replicas = 1
     """When separate, as are the next four."""
@@ -108,6 +122,8 @@ class DrafterConfig(Section):
     int8: bool = True
     """On a CPU with AVX-512, run a bfloat16 `draft_model` with 8-bit weights."""
 
+    lookup: LookupConfig = LookupConfig()
+
     @field_validator("method")
     @classmethod
     def _known_method(cls, name: str) -> str:
@@ -120,14 +136,18 @@ class DrafterConfig(Section):
     def _known_accelerator(cls, name: str | None) -> str | None:
         return name and _accelerator_name(name)
 
-    @field_validator("placement", mode="before")
-    @classmethod
-    def _any_case(cls, value: Any) -> Any:
-        return value.lower() if isinstance(value, str) else value
-
     @property
     def max_k(self) -> int:
-        return self.num_speculative_tokens or METHODS[self.method].default_max_k
+        default = METHODS[self.method].default_max_k
+        return self.num_speculative_tokens or (
+            self.lookup.max_tokens if self.method == "lookup" else default
+        )
+
+    @property
+    def copy_tokens(self) -> int:
+        if self.method == "lookup":
+            return min(self.lookup.max_tokens, self.max_k)
+        return self.lookup.max_tokens * self.lookup.enabled
 
 
 class AutotuneConfig(Section):

@@ -89,12 +89,27 @@ def _conflicts(config: Config, lost_drafter: bool) -> Iterator[Fault]:
     if method.model == "none" and drafter.model:
         yield Fault("drafter.model", f"{method.title} has no model; remove it")
     yield from _placement_conflicts(config, drafter)
+    if drafter.method == "lookup":
+        yield from _lookup_conflicts(config, drafter)
     if config.lengths[-1] > drafter.max_k:
         yield Fault(
             "autotune.lengths",
             f"has {config.lengths[-1]}, beyond drafter.num_speculative_tokens ({drafter.max_k}); "
             "lower the one or raise the other",
         )
+
+
+def _lookup_conflicts(config: Config, drafter: DrafterConfig) -> Iterator[Fault]:
+    if not drafter.lookup.enabled:
+        yield Fault(
+            "drafter.lookup.enabled", "is false, so nothing would draft; remove the drafter"
+        )
+    if drafter.speculative_args:
+        yield Fault("drafter.speculative_args", "vLLM does not run this method; remove them")
+    spec = config.engine_spec()
+    if spec.devices > spec.tensor_parallel_size:
+        why = "K is held under pipeline and data parallelism, and nothing is drafted by lookup"
+        yield Fault("drafter.method", f"{why}; use target.replicas, or `method: ngram`")
 
 
 def _placement_conflicts(config: Config, drafter: DrafterConfig) -> Iterator[Fault]:

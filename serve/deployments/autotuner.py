@@ -13,6 +13,7 @@ from drafting.fleet.messages import Pin, Reply, Report
 from drafting.fleet.status import DatedStatus, DrafterStatus, Status
 from drafting.fleet.windows import Evidence
 from drafting.remote.protocol import Endpoint
+from drafting.sources.history import Answer
 from serve.config import Config
 from serve.telemetry.tracing import start_tracing, trace_decision
 
@@ -34,6 +35,9 @@ class Autotuner:
 
     def report(self, report: Report) -> Reply:
         return self._fleet.report(report)
+
+    def share(self, replica: str, answers: list[Answer]) -> list[Answer]:
+        return self._fleet.share(replica, answers)
 
     def register(self, endpoint: Endpoint, status: DrafterStatus) -> None:
         self._fleet.register(endpoint, status)

@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI
@@ -13,6 +14,7 @@ from ray import serve
 from cluster.ray_internals import proxy_host, replica_user_config
 from drafting.engine.generations import follow_generations
 from drafting.engine.launch import start_engine
+from drafting.engine.wishing import pass_on_wishes, tokenize_prediction
 from drafting.errors import WARNING_PREFIX, PacelineError, raise_errors
 from drafting.fleet.messages import Replica
 from drafting.fleet.replica_state import ReplicaState
@@ -22,11 +24,13 @@ from serve.config.overrides import with_user_config
 from serve.deployments.control_loop import ControlLoop
 from serve.deployments.cpu_slots import claim_cpu_share
 from serve.deployments.health import StallDetector, Watchdog
+from serve.deployments.history_loop import share_history
 from serve.deployments.startup import starting
 from serve.http.admission import Admission, Traffic
 from serve.http.disconnects import StopWhenLeft
 from serve.http.keys import ADMIN_KEY, API_KEY, NO_KEY, VLLM_KEY, Keys, is_loopback
 from serve.http.routes import add_routes
+from serve.http.wishes import HeedWishes
 from serve.telemetry.metrics import ReplicaMetrics
 from serve.telemetry.requests import TraceRequests, put_trace_ids_in_logs
 from serve.telemetry.scrape import publish
@@ -82,6 +86,9 @@ class Target:
         self._loop = ControlLoop(self._engine, ReplicaState(replica, config.fleet_settings()))
         await self._loop.start()
 
+        if self._engine.looks_up and config.drafter and config.drafter.lookup.history != "none":
+            self._sharing = asyncio.create_task(share_history(self._engine, replica.id))
+
         stalls = StallDetector(config.limits.max_step_s, spec.spans_nodes)
         self._watchdog = Watchdog(self._engine, self._loop, stalls)
         self._open(config, keys, replica.id)
@@ -91,6 +98,9 @@ class Target:
         traffic = Traffic(config.max_requests, round(config.limits.max_body_mib * 2**20))
         publish(ReplicaMetrics(self._loop, traffic, ailment))
         add_routes(engine.app, self._loop, ailment)
+        pass_on_wishes(engine.client)
+        tokenize = partial(tokenize_prediction, engine.client)
+        engine.wrap(lambda app: HeedWishes(app, tokenize, self._looks_up))
         engine.wrap(StopWhenLeft)
         engine.wrap(lambda app: Admission(app, keys, traffic, ailment))
         if provider := start_tracing(config.tracing, name):
@@ -98,6 +108,9 @@ class Target:
             follow_generations(engine.client)
             put_trace_ids_in_logs()
             engine.wrap(lambda app: TraceRequests(app, tracer, config))
+
+    def _looks_up(self) -> bool:
+        return self._engine.looks_up and self._loop.state.pin.k != 0
 
     def _configured(self, user_config: Any) -> Config:
         config, faults = with_user_config(self._args, user_config)
@@ -120,6 +133,8 @@ class Target:
     async def __del__(self) -> None:
         if hasattr(self, "_watchdog"):
             self._watchdog.stop()
+        if hasattr(self, "_sharing"):
+            self._sharing.cancel()
         if hasattr(self, "_tracing"):
             await asyncio.to_thread(stop_tracing, self._tracing)
         if hasattr(self, "_loop"):

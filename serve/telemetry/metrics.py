@@ -39,6 +39,9 @@ class ReplicaMetrics(Collector):
         for name, counts in (("drafted", overall.drafted), ("accepted", overall.accepted)):
             meaning = f"Tokens {name} at each position."
             yield _family(f"{name}_tokens_total", meaning, _by_position(counts), "position")
+        for name in ("drafted", "accepted"):
+            tokens = {s: getattr(n, f"{name}_tokens") for s, n in totals.by_source.items()}
+            yield _family(f"source_{name}_tokens_total", f"Tokens {name}.", tokens, "source")
         rejected = sum(overall.drafted) - sum(overall.accepted)
         yield _family("rejected_tokens_total", "Drafts that the target rejected.", rejected)
         shares = _by_position(overall.acceptance_by_position)

@@ -130,6 +130,9 @@ class TraceRequests:
             "paceline.drafted_tokens": tally.drafted,
             "paceline.accepted_tokens": tally.accepted,
         }
+        for source, (drafted, accepted) in tally.by_source.items():
+            facts[f"paceline.{source}.drafted_tokens"] = drafted
+            facts[f"paceline.{source}.accepted_tokens"] = accepted
         whole = add(f"{operation} {self._model}", parent, marks[0], marks[-1], facts)
         for name, start, end in zip(_PHASES, marks, marks[1:], strict=False):
             phase = add(name, whole, start, end)

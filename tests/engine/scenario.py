@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -117,6 +118,7 @@ def main(args, runner, samples=0):
     result |= {
         "vllm_version": sys.modules["vllm"].__version__,
         "verified_k": Counter(max(step.drafted) for step in steps if step.drafted),
+        "by_source": {name: astuple(n) for name, n in Totals.of(steps).by_source.items()},
         "prefill_steps": sum(step.prefill_tokens > 0 for step in steps),
         "preemptions": metrics["num_preemptions"].value,
     }

@@ -3,7 +3,7 @@ table has one K for each batch size, while the tuner may choose any K at any siz
 
 from typing import Any
 
-from drafting.engine.options import SCHEDULER
+from drafting.engine.options import SCHEDULER, most_graph_tokens
 from drafting.engine.patches.apply import Patch
 
 
@@ -12,7 +12,8 @@ def _up_to_max_num_seqs(vllm_query_lens: Any) -> Any:
         most_requests = vllm_query_lens(config, *args, **kwargs)  # by K + 1
         if config.scheduler_config.scheduler_cls != SCHEDULER:
             return most_requests
-        return dict.fromkeys(most_requests, config.scheduler_config.max_num_seqs)
+        seqs = config.scheduler_config.max_num_seqs
+        return {n: min(seqs, most_graph_tokens(config, n - 1) // n) for n in most_requests}
 
     return query_lens
 

@@ -5,12 +5,23 @@ from typing import Any
 
 from vllm.config import CUDAGraphMode
 
+from drafting.engine.options import most_graph_tokens
 from drafting.engine.patches.apply import Patch
+
+
+def _drop_large_wide_graphs(manager: Any) -> None:
+    def wanted(graph: Any) -> bool:
+        width = (graph.uniform_token_count or 1) - 1
+        return bool(graph.num_tokens <= most_graph_tokens(manager.vllm_config, width))
+
+    for graphs in (*manager._capture_descs.values(), *manager._candidates.values()):
+        graphs[:] = filter(wanted, graphs)
 
 
 def _own_k_first(vllm_init_candidates: Any) -> Any:
     def init_candidates(manager: Any) -> None:
         vllm_init_candidates(manager)
+        _drop_large_wide_graphs(manager)
         covered: dict[tuple[int, int, int], int] = {}
         graphs = manager._capture_descs.get(CUDAGraphMode.FULL, ())
         for graph in sorted(graphs, key=lambda graph: graph.num_tokens):

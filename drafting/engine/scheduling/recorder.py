@@ -3,9 +3,10 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from drafting.plan import Plan
-from drafting.step import Step
+from drafting.step import Mix, Step
 
 # Steps wait here for their replica to fetch them. If it never does, the oldest are dropped.
 _BACKLOG = 4096
@@ -25,7 +26,7 @@ class Recorder:
         self._clock = clock
         self._steps: deque[Step] = deque(maxlen=_BACKLOG)
         self._in_flight: deque[int] = deque()  # the K that each of them drafts
-        self._drafted_k = k
+        self.drafted_k = k
         self._late_prefill = 0
         self._waited, self._stalls = 0.0, 0
         self._busy_since: float | None = None
@@ -45,21 +46,31 @@ class Recorder:
         drafted: Sequence[int],
         prefill_tokens: int,
         context_tokens: int,
+        mix: Mix | None = None,
     ) -> Step:
         now = self._clock()
         seconds = 0.0 if self._busy_since is None else now - self._busy_since
         next_k = self._in_flight.popleft()
         # A request that sat out the previous step brings drafts made at an earlier K.
-        k = max(self._drafted_k, max(drafted, default=0))
-        mixed = k != next_k or k != self._drafted_k
+        k = self.drafted_k if mix else max(self.drafted_k, max(drafted, default=0))
+        mixed = k != next_k or k != self.drafted_k
         counts = bytes(accepted), bytes(drafted), prefill_tokens, context_tokens
-        step = Step(k, seconds, *counts, mixed, self._waited, self._stalls, self._late_prefill)
+        delays = self._waited, self._stalls, self._late_prefill
+        step = Step(k, seconds, *counts, mixed, *delays, mix)
         self._steps.append(step)
         self._waited, self._stalls = 0.0, 0
-        self._drafted_k = next_k
+        self.drafted_k = next_k
         self._late_prefill = prefill_tokens if self._in_flight else 0
         self._busy_since = now
         return step
+
+    def drafted(self, passes: int, seconds: float) -> None:
+        """The drafter has run after the last step's result, and belongs to that step's time."""
+        now = self._clock()
+        if self._steps and self._busy_since is not None and (step := self._steps[-1]).mix:
+            mix = replace(step.mix, passes=passes, drafting_seconds=seconds)
+            self._steps[-1] = replace(step, seconds=step.seconds + now - self._busy_since, mix=mix)
+            self._busy_since = now
 
     def waited_for_drafters(self, seconds: float, stalls: int) -> None:
         self._waited += seconds
@@ -67,7 +78,7 @@ class Recorder:
 
     def drafted_nothing(self) -> None:
         """No drafter was asked after the last step, so the next says nothing about its K."""
-        self._drafted_k = 0
+        self.drafted_k = 0
 
     def idle(self) -> None:
         """The engine has run out of requests: the wait for the next is no part of a step."""

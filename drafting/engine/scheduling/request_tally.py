@@ -14,8 +14,13 @@ class RequestTally(msgspec.Struct):
     waited: float = 0.0
     """Seconds that its steps waited for separate drafters."""
     rounds_by_k: dict[int, int] = {}
+    by_source: dict[str, tuple[int, int]] = {}
+    """Tokens drafted and accepted."""
 
-    def add(self, k: int, drafted: int, accepted: int, waited: float) -> None:
+    def add(self, k: int, source: str, drafted: int, accepted: int, waited: float) -> None:
+        if drafted:
+            before = self.by_source.get(source, (0, 0))
+            self.by_source[source] = before[0] + drafted, before[1] + accepted
         self.drafted += drafted
         self.accepted += accepted
         self.waited += waited

@@ -15,11 +15,14 @@ from drafting.engine.options import TALLY_HEADER
 from drafting.engine.patches.apply import override
 from drafting.engine.scheduling.recorder import Recorder
 from drafting.engine.scheduling.request_tally import RequestTally
-from drafting.engine.support.limits import why_k_is_held
+from drafting.engine.scheduling.wishes import Wishes
+from drafting.engine.support.limits import needs_whole_drafts, why_k_is_held
 from drafting.engine.versions import release
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
-from drafting.step import Step
+from drafting.sources import DRAFTER, SOURCES
+from drafting.sources.history import Answer
+from drafting.step import Mix, Step
 
 logger = init_logger("vllm.paceline")
 
@@ -27,11 +30,13 @@ logger = init_logger("vllm.paceline")
 class _PlanLookup:
     """Stands where vLLM keeps its table of K by batch size, which it reads once a step."""
 
-    def __init__(self, recorder: Recorder, max_k: int) -> None:
-        self._recorder, self._max_k = recorder, max_k
+    def __init__(self, scheduler: "PacedScheduler") -> None:
+        self._scheduler, self._max_k = scheduler, scheduler.k
 
     def __getitem__(self, batch_size: int) -> int:
-        return min(self._recorder.plan.choose(batch_size), self._max_k)
+        scheduler = self._scheduler
+        scheduler.k = min(scheduler.recorder.plan.choose(batch_size), self._max_k)
+        return scheduler.drafts_made(scheduler.k)
 
 
 def _reported(_scheduled: Any, result: Any) -> dict[str, int]:
@@ -47,14 +52,32 @@ def _allowed_by_grammar(scheduled: Any, _result: Any) -> dict[str, int]:
 _verified = _reported if release().counts_verified_drafts else _allowed_by_grammar
 
 
+def count_only(real: dict[str, int], scheduled: Any, result: Any) -> None:
+    """Have a step count no more drafts than these for those requests."""
+    if not release().counts_verified_drafts:
+        drafts, cut = (
+            scheduled.scheduled_spec_decode_tokens,
+            scheduled.num_invalid_spec_tokens or {},
+        )
+        padded = {name: max(len(drafts[name]) - n, cut.get(name, 0)) for name, n in real.items()}
+        scheduled.num_invalid_spec_tokens = cut | padded
+        return
+    for counts in (result.num_drafted_tokens_per_req, result.num_verified_tokens_per_req):
+        counts[:] = (
+            min(n, real.get(name, n)) for name, n in zip(result.req_ids, counts, strict=True)
+        )
+
+
 class PacedScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.recorder = Recorder(self.num_spec_tokens)
+        self.k: int = self.num_spec_tokens
+        """That of the last step scheduled."""
+        self.recorder = Recorder(self.k)
+        self.wishes: dict[str, Wishes] = {}
         self._admission_limit: int = self.max_num_active_reqs
-        live = self.num_spec_tokens and not why_k_is_held(self.vllm_config)
-        lookup = _PlanLookup(self.recorder, self.num_spec_tokens) if live else None
-        override(self, "dynamic_sd_lookup", lambda _: lookup)
+        live = self.k and not why_k_is_held(self.vllm_config)
+        override(self, "dynamic_sd_lookup", lambda _: _PlanLookup(self) if live else None)
 
     def exchange(self, plan: Plan | None, drafters: Sequence[Endpoint] = ()) -> list[Step]:
         """Follow a new plan, and hand over the steps recorded since the last call."""
@@ -64,10 +87,34 @@ class PacedScheduler(Scheduler):
             self.max_num_active_reqs: int = min(wanted, self._admission_limit)
         return self.recorder.take()
 
+    def share(self, answers: Sequence[Answer]) -> list[Answer]:
+        """It keeps no history."""
+        return []
+
+    def add_request(self, request: Any) -> None:
+        if wishes := Wishes.take_from(request):
+            self.wishes[request.request_id] = wishes
+        super().add_request(request)
+
+    def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        self.wishes.pop(request.request_id, None)
+        return super()._free_request(request, *args, **kwargs)
+
+    def drafts_made(self, k: int) -> int:
+        """How many tokens the workers make for each request at this K."""
+        return k
+
+    def cap_drafts(self) -> None:
+        if self.wishes and not needs_whole_drafts(self.vllm_config):
+            for name, wishes in self.wishes.items():
+                request = self.requests[name]
+                request.spec_token_ids = request.spec_token_ids[: wishes.max_k]
+
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        self.cap_drafts()
         output = super().schedule(*args, **kwargs)
         if output.total_num_scheduled_tokens:
-            self.recorder.scheduled(output.num_spec_tokens_to_schedule)
+            self.recorder.scheduled(self.k)
         return output
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
@@ -78,11 +125,18 @@ class PacedScheduler(Scheduler):
                 logger.exception("Paceline could not record a step")
         return super().update_from_output(scheduler_output, model_runner_output)
 
+    def take_result(self, scheduled: Any, result: Any) -> None:
+        """Before a step is counted."""
+
+    def mix(self, scheduled: Any, result: Any, decoding: Sequence[str]) -> Mix | None:
+        return None
+
     def record(self, scheduled: Any, result: Any) -> None:
+        self.take_result(scheduled, result)
         tokens, drafts = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
         verified = _verified(scheduled, result)
         accepted: list[int] = []
-        drafted, prefill_tokens, context_tokens, traced = [], 0, 0, []
+        decoding, drafted, prefill_tokens, context_tokens, traced = [], [], 0, 0, []
         for request, sampled in zip(result.req_ids, result.sampled_token_ids, strict=False):
             count = len(drafts.get(request, ()))
             if not sampled or tokens[request] > count + 1:
@@ -91,12 +145,15 @@ class PacedScheduler(Scheduler):
                 if live.trace_headers:
                     traced.append((live, len(accepted)))
                 context_tokens += live.num_computed_tokens
+                decoding.append(request)
                 accepted.append(len(sampled) - 1)
                 drafted.append(verified.get(request, count))
-        step = self.recorder.finished(accepted, drafted, prefill_tokens, context_tokens)
+        mix = self.mix(scheduled, result, decoding)
+        step = self.recorder.finished(accepted, drafted, prefill_tokens, context_tokens, mix)
         for live, index in traced:
             tally = vars(live).get("paceline") or vars(live).setdefault("paceline", RequestTally())
-            tally.add(step.k, drafted[index], accepted[index], step.waited)
+            source = SOURCES[mix.sources[index] if mix else DRAFTER]
+            tally.add(step.k, source, drafted[index], accepted[index], step.waited)
             live.trace_headers = {**live.trace_headers, TALLY_HEADER: tally.to_text()}
 
     def has_requests(self) -> bool:

@@ -45,6 +45,11 @@ def speculation_faults(spec: EngineSpec) -> Iterator[Fault]:
     ):
         key = "drafter.speculative_args.enable_adaptive_verification"
         yield warning(key, "trimmed drafts count as rejected, so the tuner may choose too low a K")
+    if not drafter.separate and (why := spec.why_vllm_drafts_alone):
+        if drafter.method == "lookup":
+            yield Fault(why, "rules out `method: lookup`; remove it, or choose another method")
+        elif drafter.copy_tokens:
+            yield warning(why, "with this, nothing is drafted by lookup")
     if spec.engine_args.get("monokernel"):
         yield warning(
             "target.engine_args.monokernel",
@@ -70,7 +75,7 @@ def hybrid_faults(spec: EngineSpec, target: "Checkpoint") -> Iterator[Fault]:
     if "linear_attention" not in str(target.get("layer_types")):
         return
     why = "on a CPU, vLLM gives a hybrid model wrong tokens whenever a draft is shorter than K"
-    if spec.speculation.method == "ngram" or spec.speculation.separate:
+    if spec.speculation.method in ("ngram", "lookup") or spec.speculation.separate:
         yield Fault(
             "drafter", f"{why}, as these drafts often are; use colocated mtp, or no drafter"
         )
@@ -82,11 +87,16 @@ def hybrid_faults(spec: EngineSpec, target: "Checkpoint") -> Iterator[Fault]:
         yield Fault(key, "a hybrid model cannot speculate with it on a CPU; set it to false")
 
 
+def needs_whole_drafts(vllm_config: Any) -> bool:
+    on_cpu = vllm_config.device_config.device_type == "cpu"
+    return bool(vllm_config.model_config.is_hybrid and on_cpu)
+
+
 def why_k_is_held(vllm_config: Any) -> str | None:
     k = vllm_config.num_speculative_tokens
     if not k:
         return None
-    if vllm_config.model_config.is_hybrid and vllm_config.device_config.device_type == "cpu":
+    if needs_whole_drafts(vllm_config):
         return f"K is held at {k}: on a CPU, vLLM gives a hybrid model wrong tokens at any other K."
     if vllm_config.parallel_config.pipeline_parallel_size > 1:
         return (

@@ -1,34 +1,58 @@
-"""Makes vLLM's workers verify drafts that the scheduler got from elsewhere."""
+"""Makes vLLM's workers verify drafts that are not, or not only, their own drafter's."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from vllm.v1.worker.gpu_worker import Worker
 
-from drafting.engine.options import OUTSIDE_DRAFTS
-from drafting.engine.patches.apply import override
+from drafting.engine.patches.apply import Patch, override
 from drafting.engine.patches.min_tokens import MIN_TOKENS
-from drafting.engine.versions import release
+from drafting.engine.sourcing import Sourcing
+from drafting.engine.versions import SUPPORTED, release
 
 NO_DRAFT = -1
 
 
 class OutsideDraftWorker(Worker):
     _copies_drafts = False
+    _sourcing: Sourcing | None = None
+    _lookup: Any = None
 
     @property
     def on_v1(self) -> bool:
         return release().has_v1_runner and not self.use_v2_model_runner
 
+    def init_device(self) -> None:
+        sourcing = self._sourcing = Sourcing.of(self.vllm_config)
+        if not sourcing or not sourcing.on_v2:  # V1 verifies drafts of any length
+            super().init_device()
+            return
+        self.vllm_config: Any = sourcing.wide_config
+        self.speculative_config: Any = self.vllm_config.speculative_config
+
+        def as_configured(create: Any) -> Any:
+            return lambda _wide, *args: create(sourcing.config, *args)
+
+        narrow = Patch("vllm.v1.worker.gpu.model_runner:init_speculator", SUPPORTED, as_configured)
+        with narrow.applied() if sourcing.on_device else nullcontext():
+            super().init_device()
+
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         MIN_TOKENS.apply()
         super().load_model(*args, **kwargs)
-        if self.vllm_config.additional_config.get(OUTSIDE_DRAFTS):
-            self._copies_drafts = not self.on_v1
-            if not release().takes_custom_methods:
-                self._switch_off_lookup()
+        if not (sourcing := self._sourcing):
+            return
+        self._copies_drafts = sourcing.is_separate and sourcing.on_v2
+        modelless = sourcing.is_separate or not sourcing.has_drafter
+        if modelless and not release().takes_custom_methods:
+            self._switch_off_ngram()
+        if sourcing.on_device:
+            from drafting.engine.workers.device_lookup import DeviceLookup  # it needs Triton
 
-    def _switch_off_lookup(self) -> None:
+            self._lookup = DeviceLookup(self.model_runner, sourcing)
+
+    def _switch_off_ngram(self) -> None:
         """vLLM was then configured for n-gram drafting, which loads no model."""
         if self.on_v1:
             override(self.model_runner.drafter, "propose", lambda _: _empty_drafts)
@@ -41,6 +65,8 @@ class OutsideDraftWorker(Worker):
         override(self.model_runner.speculator, "propose", lambda _: propose)
 
     def execute_model(self, scheduler_output: Any) -> Any:
+        if self._lookup:
+            self._lookup.take_orders(scheduler_output)
         if self._copies_drafts:
             self._copy_drafts(scheduler_output.scheduled_spec_decode_tokens)
         return super().execute_model(scheduler_output)

@@ -19,11 +19,15 @@ from drafting.engine.patches.compiled_models import REUSE_COMPILED
 from drafting.engine.patches.cpu_sampling import EXPAND_SAMPLING, TOP_K_WITHOUT_DRAFTS
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.workers.base import OutsideDraftWorker
+from drafting.engine.workers.deferred import DeferredDrafter, Drafted
+from drafting.sources.choice import Stop
 
 logger = init_logger("vllm.paceline")
 
 
 class CpuWorker(OutsideDraftWorker, CPUWorker):
+    _deferred: DeferredDrafter | None = None
+
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         for patch in (REUSE_COMPILED, EXPAND_SAMPLING, TOP_K_WITHOUT_DRAFTS):
             patch.apply()
@@ -58,3 +62,19 @@ class CpuWorker(OutsideDraftWorker, CPUWorker):
             from drafting.engine.workers.pause import pause_at_zero  # it needs V1's modules
 
             pause_at_zero(self.model_runner)
+        if self.on_v1 and self._sourcing:
+            runner = self.model_runner
+            if thinking := runner.input_batch.thinking_budget_state_holder:
+                rows = self.scheduler_config.max_num_seqs * (self._sourcing.width + 1)
+                override(thinking, "_mask_capacity", lambda _: rows)
+            if self.speculative_config.method != "ngram":
+                self._deferred = DeferredDrafter(runner)
+
+    def paceline_draft(self, names: list[str], passes: int, stop: Stop | None) -> Drafted:
+        """The scheduler calls this after each step, in the place of `take_draft_token_ids`."""
+        if self._deferred:
+            drafted: Drafted = self._deferred.draft(names, passes, stop)
+            return drafted
+        found = self.take_draft_token_ids()
+        drafts = dict(zip(found.req_ids, found.draft_token_ids, strict=True)) if found else {}
+        return passes, {name: drafts.get(name, []) for name in names}, None

@@ -1,0 +1,61 @@
+"""Passes an HTTP request's wishes to the engine, and counts what came of its prediction."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from drafting.engine.patches.apply import override
+from drafting.engine.scheduling.wishes import Wishes
+from drafting.errors import PacelineError
+from drafting.sources.prediction import tokens_that_appeared
+
+
+@dataclass
+class Wished:
+    wishes: Wishes
+    choices: list[Any] = field(default_factory=list)
+    """vLLM's state of each."""
+
+    def prediction_counts(self) -> tuple[int, int]:
+        """Its tokens that appeared in the answers, and those that did not."""
+        predicted = np.frombuffer(self.wishes.prediction, dtype=np.int32).tolist()
+        answers = [choice.detokenizer.output_token_ids for choice in self.choices]
+        appeared = sum(tokens_that_appeared(predicted, answer) for answer in answers)
+        return appeared, len(predicted) * len(answers) - appeared
+
+
+wished: ContextVar[Wished | None] = ContextVar("wished", default=None)
+"""It holds for the generations that are started in its context."""
+
+
+def pass_on_wishes(client: Any) -> None:
+    processor = client.output_processor
+
+    def wishing(add_request: Any) -> Any:
+        def add(request: Any, *args: Any, **kwargs: Any) -> None:
+            add_request(request, *args, **kwargs)
+            if current := wished.get():  # vLLM sends the request to the engine next
+                current.wishes.send_with(request)
+                current.choices.append(processor.request_states[request.request_id])
+
+        return add
+
+    override(processor, "add_request", wishing)
+
+
+async def tokenize_prediction(client: Any, text: str) -> bytes:
+    from vllm.exceptions import VLLMValidationError
+    from vllm.renderers import TokenizeParams
+
+    limit = client.model_config.max_model_len
+    how = TokenizeParams(max_total_tokens=limit, add_special_tokens=False)
+    try:  # a text that cannot fit is refused unread
+        (prompt,) = await client.renderer.tokenize_prompts_async([{"prompt": text}], how)
+    except VLLMValidationError:
+        raise PacelineError(
+            f"prediction.content is longer than this model's context of {limit} tokens; "
+            "send only the part that the answer should repeat"
+        ) from None
+    return np.array(prompt["prompt_token_ids"], dtype=np.int32).tobytes()

@@ -57,6 +57,7 @@ test-newest: $(NEWEST)/installed
 
 replay: install
 	$(BIN)/python -m benchmarks.replay
+	$(BIN)/python -m benchmarks.lookups $(CONVERSATIONS)
 	$(BIN)/python -m benchmarks.overhead
 
 load: install

@@ -266,6 +266,7 @@ PAIRS = {
     "itself": ("target", "draft_model", "target"),
     "separate": ("target", "draft_model", "small"),
     "ngram": ("target", "ngram", None),
+    "lookup": ("target", "lookup", None),
     "native_mtp": ("mimo", "mtp", None),
     "gemma4_mtp": ("gemma4", "mtp", "gemma4-assistant"),
     "eagle3": ("target", "eagle3", "eagle3"),

@@ -94,6 +94,8 @@ def paceline_options(spec: EngineSpec) -> dict[str, Any]:
     if drafter:
         # The largest K is in use even when not on offer: block drafters always draft it.
         lengths = sorted({*drafter.lengths, drafter.max_k})
+        if drafter.copy_tokens and len(drafter.lengths) > 1 and lengths[0]:
+            lengths.insert(0, 0)  # a drafter may rest, and leave nothing to verify
         table = k_table(lengths, spec.max_num_seqs)
         options["speculative_config"]["num_speculative_tokens_per_batch_size"] = table
         if not spec.on_cpu:
@@ -125,8 +127,10 @@ def drafter_options(spec: DrafterSpec) -> dict[str, Any]:
     return options | {key: value for key, value in spec.engine_args.items() if value is not None}
 
 
-def most_graph_tokens(vllm_config: Any, width: int) -> int:
-    """The largest graph that drafts of this length need. Beyond K they are only ever copies."""
+def most_graph_tokens(vllm_config: Any, query_len: int, longest_query: int) -> int:
+    """The largest graph that queries of this length need. Beyond K, drafts are only ever copies."""
+    # Besides its drafts, a query has one token, or two in a draft model's first pass.
+    width = query_len - max(longest_query - vllm_config.num_speculative_tokens, 1)
     max_k = vllm_config.additional_config.get(SOURCES_KEY, {}).get("max_k", width)
     return WIDE_STEP_TOKENS if width > max_k else sys.maxsize
 

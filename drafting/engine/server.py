@@ -35,7 +35,8 @@ _CPU_WARM_UP_K = 2
 
 
 def _step(fields: dict[str, Any]) -> Step:
-    return Step(**fields | {"mix": msgspec.convert(fields["mix"], Mix | None)})
+    fields["mix"] = msgspec.convert(fields["mix"], Mix | None)
+    return Step(**fields)
 
 
 class Engine:

@@ -35,6 +35,8 @@ class Release:
     """Under data parallelism. It always does for a mixture of experts."""
     maps_vocabularies: bool
     """A colocated draft model may have another, with `use_heterogeneous_vocab`."""
+    always_drafting: tuple[str, ...]
+    """The methods that draft in full on V2, even at K=0."""
     gpu_memory_utilization: float
     """The default."""
     own_rocm_backends: tuple[str, ...]
@@ -55,6 +57,7 @@ RELEASES = {
         name_overrides_method=True,
         holds_k_on_dense_ranks=True,
         maps_vocabularies=True,
+        always_drafting=("draft_model", "dflash", "dspark"),
         gpu_memory_utilization=0.92,
         own_rocm_backends=(),
         own_staged_models=("aria", "telechat"),
@@ -70,6 +73,7 @@ RELEASES = {
         name_overrides_method=False,
         holds_k_on_dense_ranks=False,
         maps_vocabularies=False,
+        always_drafting=(),
         gpu_memory_utilization=1.0,
         own_rocm_backends=("ROCM_FLASHMLA_SPARSE_DSV41", "ROCM_OCTAVE", "ROCM_RDNA_ATTN"),
         own_staged_models=(

@@ -92,6 +92,10 @@ class Store:
         (self._unindexed.appendleft if predicted else self._unindexed.append)(text)
         return text.start
 
+    @property
+    def is_indexed(self) -> bool:
+        return not self._unindexed
+
     def index(self, budget: int) -> None:
         """Index that many more tokens of the texts."""
         while self._unindexed and budget > 0:

@@ -5,6 +5,7 @@ nothing is drafted, gives the target's own top choice at every position.
 """
 
 import asyncio
+import secrets
 import signal
 from dataclasses import dataclass
 from itertools import islice
@@ -21,8 +22,12 @@ from serve.http.client import call, client_options, model_name, speculation
 _SETTLE_SECONDS = 2.0  # within which a pin holds, and counts have arrived
 _ALONE_PROMPTS = 3
 _ROUNDS_TO_JUDGE = 10
+_ECHO = 8  # of a prompt's last tokens, after which its answer is likely to come again
 # A generation_config.json may bring penalties, under which greedy is not the top choice.
 _GREEDY = {"temperature": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+
+_Pair = tuple[list[int], list[int]]
+"""A prompt and its answer."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,12 @@ async def _verify(url: str, prompts: list[Messages], standard: Standard) -> None
                 )
                 together = await examiner.examine(k, "concurrent", [tokenized])
                 judge_acceptance(status.method, k, alone, together, standard.min_acceptance)
+            if status.method and not status.held:
+                # Only without a pin may a copy be longer than K.
+                await call(client, "PUT", "/speculation", {"pinned": None})
+                await asyncio.sleep(_SETTLE_SECONDS)
+                await examiner.examine_lookups("alone", tokenized[:1])
+                await examiner.examine_lookups("concurrent", tokenized)
         finally:
             await call(client, "PUT", "/speculation", {"pinned": status.pinned})
 
@@ -75,40 +86,75 @@ class _Examiner:
         return list(answer["tokens"])
 
     async def examine(self, k: int, mode: str, batches: list[list[list[int]]]) -> Tally:
-        """Generate batch after batch, check every token, and return the acceptance counts."""
-        before = Totals((await speculation(self._client)).by_k)
-        pairs: list[tuple[list[int], list[int]]] = []
+        """Generate batch after batch, check every token, and count the drafter's first tokens."""
+        before = await speculation(self._client)
+        pairs: list[_Pair] = []
         for batch in batches:
-            pairs += zip(batch, await asyncio.gather(*map(self._generate, batch)), strict=True)
+            pairs += await self._generate_all(batch)
+        checked = await self._check(f"K={k}, {mode}", pairs)
+        after = await speculation(self._client)
+        tally = (Totals(after.by_k) - Totals(before.by_k)).by_k.get(k, Tally())
+        if after.first_drafts and before.first_drafts:  # an older server has only the drafter
+            own = after.first_drafts + -before.first_drafts
+            tally = Tally(drafted=(own.drafted_tokens,), accepted=(own.accepted_tokens,))
+        shares = tally.acceptance_by_position[:1]
+        say(checked + "".join(f", {share:.0%} of first drafts accepted" for share in shares))
+        return tally
+
+    async def examine_lookups(self, mode: str, prompts: list[list[int]]) -> None:
+        """Answer each prompt, and again with that answer in the history, as a prediction with a
+        part missing, and in the context."""
+        before, salt = await speculation(self._client), secrets.token_hex()
+        pairs = await self._generate_all(prompts, cache_salt=salt)
+        predicted = await asyncio.gather(*(self._predict(*pair) for pair in pairs))
+        echoed = await self._generate_all([[*p, *answer, *p[-_ECHO:]] for p, answer in pairs])
+        remembered = await self._generate_all(prompts, cache_salt=salt)
+        checked = await self._check(f"Lookups, {mode}", [*predicted, *echoed, *remembered])
+        after = (await speculation(self._client)).by_source
+        drafted = {
+            s: n.drafted_tokens - before.by_source[s].drafted_tokens for s, n in after.items()
+        }
+        say(f"{checked}; drafted: {', '.join(f'{n} by {s}' for s, n in drafted.items())}")
+
+    async def _predict(self, prompt: list[int], answer: list[int]) -> _Pair:
+        half = len(answer) // 2
+        text = await self._post("/detokenize", tokens=answer[:half] + answer[half + 2 :])
+        prediction = {"type": "content", "content": text["prompt"]}
+        (pair,) = await self._generate_all([prompt], prediction=prediction)
+        return pair
+
+    async def _check(self, what: str, pairs: list[_Pair]) -> str:
         gaps = await asyncio.gather(*(self._score(prompt, answer) for prompt, answer in pairs))
         for number, answer in enumerate(gaps, 1):
             for position, (gap, choices) in enumerate(answer, 1):
                 if not gap <= self._standard.tolerance:  # also when it is not a number
                     raise PacelineError(
-                        f"K={k}, {mode}: first divergence at token {position} of answer {number}: "
+                        f"{what}: first divergence at token {position} of answer {number}: "
                         f"{choices}, a log-probability gap of {gap:.2f} (a near tie is at most "
                         f"{self._standard.tolerance:g}). Do not serve this; suspect the attention "
                         "backend or drafter.speculative_args."
                     )
         await asyncio.sleep(_SETTLE_SECONDS / 2)
-        tally = (Totals((await speculation(self._client)).by_k) - before).by_k.get(k, Tally())
         every = [gap for answer in gaps for gap, _ in answer]
-        accepted = "".join(
-            f", {a:.0%} of first drafts accepted" for a in tally.acceptance_by_position[:1]
+        return (
+            f"{what}: {len(every)} tokens, {sum(gap > 0 for gap in every)} near ties "
+            f"(largest gap {max(every, default=0):.2f})"
         )
-        say(
-            f"K={k}, {mode}: {len(every)} tokens, {sum(gap > 0 for gap in every)} near ties "
-            f"(largest gap {max(every, default=0):.2f}){accepted}"
-        )
-        return tally
 
-    async def _generate(self, prompt: list[int]) -> list[int]:
+    async def _generate_all(self, prompts: list[list[int]], **options: Any) -> list[_Pair]:
+        """With a new history, unless a salt is given."""
+        options.setdefault("cache_salt", secrets.token_hex())
+        answers = await asyncio.gather(*(self._generate(prompt, options) for prompt in prompts))
+        return list(zip(prompts, answers, strict=True))
+
+    async def _generate(self, prompt: list[int], options: dict[str, Any]) -> list[int]:
         answer = await self._post(
             "/v1/completions",
             prompt=prompt,
             max_tokens=self._standard.max_tokens,
             return_token_ids=True,
             **_GREEDY,
+            **options,
         )
         return list(answer["choices"][0]["token_ids"])
 
@@ -134,7 +180,7 @@ def judge_acceptance(
     method: str | None, k: int, alone: Tally, together: Tally, least: float
 ) -> None:
     """Tokens are right whatever is accepted, so a broken drafter shows only here."""
-    if not k or method == "ngram":  # lookup rightly finds little in some texts
+    if not k or method in ("ngram", "lookup"):  # lookup rightly finds little in some texts
         return
     if not any(alone.drafted) and not any(together.drafted):
         raise PacelineError(f"K={k}: no draft was verified; use prompts with longer answers")

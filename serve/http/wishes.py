@@ -16,7 +16,10 @@ from drafting.errors import PacelineError
 from drafting.step import MAX_K
 from serve.http.errors import error_response
 
-_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+_ROUTES = (
+    *("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions"),
+    *("/v1/responses", "/v1/messages", "/invocations", "/inference/v1/generate"),
+)
 _CURES = {
     "speculation": 'send {"max_k": N} with a whole N from 0',
     "prediction": 'send {"type": "content", "content": …} with a text or a list of text parts',

@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import re
+import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -20,6 +22,24 @@ from tests.servers import (
     write_config,
 )
 from tests.tiny import args_for
+
+
+def one_drafts_from_the_others_answer(server):
+    body, seen = {"ignore_eos": True, "cache_salt": uuid.uuid4().hex}, []
+    for _ in range(3):
+        samples = server.samples()
+        seen.append({(s.name, *s.labels.values()): s.value for s in samples if s.value})
+        if len(seen) < 3:
+            server.complete("Hello", 40, extra_body=body)
+            time.sleep(4)
+
+    def risen(turn, *words):
+        keys = (key for key, value in seen[turn + 1].items() if value > seen[turn].get(key, 0))
+        return {word for key in keys if set(words) <= set(key) for word in key} & replicas
+
+    replicas = {replica["id"] for replica in server.status()["replicas"]}
+    first = risen(0, "vllm:request_success_total")
+    return first and risen(1, "paceline_source_accepted_tokens_total", "history") - first
 
 
 def test_a_fleet_with_a_useless_drafter_from_start_to_ctrl_c(models, tmp_path, plain_text):
@@ -54,6 +74,7 @@ def test_a_fleet_with_a_useless_drafter_from_start_to_ctrl_c(models, tmp_path, p
         eventually(everyone_has_stopped_drafting)
         assert "collapsed" in server.status()["warnings"][0]
         eventually(lambda: "warning: Acceptance has collapsed" in server.log)
+        eventually(lambda: one_drafts_from_the_others_answer(server))
         done = paceline("verify", server.url, "--max-tokens", 20)
         assert done.returncode == 1
         assert "acceptance is unhealthy" in done.stderr

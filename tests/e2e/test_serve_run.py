@@ -1,7 +1,9 @@
 """Plain `serve run` with a drafter, through the `openai` client."""
 
 import json
+import re
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -73,6 +75,73 @@ def test_chat_logprobs_and_json_schema(server):
         server.complete(PROMPT, 5000)
 
 
+def drafted_by(server, source, action):
+    """The outcome of `action`, and the tokens that one source drafted for it."""
+
+    def count():
+        time.sleep(1)  # for the engine's latest steps
+        found = (s for s in server.samples() if s.name == "paceline_source_drafted_tokens_total")
+        return next(sample.value for sample in found if sample.labels["source"] == source)
+
+    before = count()
+    return action(), count() - before
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prediction_is_drafted_from_and_counted(server, stream):
+    words = "amber green amber red blue"
+    ask = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
+    ask["extra_body"] = {"structured_outputs": {"choice": [" ".join(words.upper())]}}
+
+    def answer(content, **more):
+        options = ask | {"prediction": {"type": "content", "content": content}}
+        options["extra_body"] = ask["extra_body"] | more
+        if stream:
+            options |= {"stream": True, "stream_options": {"include_usage": True}}
+        found = server.openai.chat.completions.create(**options)
+        details = (list(found)[-1] if stream else found).usage.completion_tokens_details
+        return details.accepted_prediction_tokens, details.rejected_prediction_tokens
+
+    text = server.openai.chat.completions.create(**ask).choices[0].message.content
+    parts = [{"type": "text", "text": part} for part in (text[:20], "###", text[20:])]
+    counts, drafted = drafted_by(server, "prediction", lambda: answer(parts))
+    assert counts == (len(text), 3)  # each of these characters is a token
+    assert drafted > len(text) / 2
+    assert answer("#" * 9) == (0, 9)
+    assert answer(text, speculation={"max_k": 0}) == (0, 0)
+
+
+def test_only_a_request_with_the_same_salt_drafts_from_an_answer(server):
+    def history(**salt):
+        body = {"ignore_eos": True, **salt}
+        return drafted_by(server, "history", lambda: server.complete(PROMPT, 30, extra_body=body))
+
+    drafted = [history(**salt)[1] for salt in ({"cache_salt": "a"}, {"cache_salt": "b"}, {}, {})]
+    assert drafted == [0, 0, 0, 0]
+    assert history(cache_salt="a")[1] > 15
+    status = server.status()
+    for kind in ("drafted_tokens", "accepted_tokens"):
+        assert sum(counts[kind] for counts in status["by_source"].values()) == status[kind]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "told"),
+    [
+        ("speculation", {"max_k": -1}, "speculation.max_k"),
+        ("speculation", {"max_k": True}, "speculation.max_k"),
+        ("speculation", {"maxk": 1}, "max_k"),
+        ("prediction", "text", '"type": "content"'),
+        ("prediction", {"type": "content", "content": "# " * 1100}, "context of 2048 tokens"),
+        ("prediction", {"type": "content", "content": "#" * 10**7}, "context of 2048 tokens"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_wish_is_refused(server, key, value, told):
+    response = server.http.post("/v1/completions", json={"prompt": "a", key: value})
+    assert response.status_code == 400
+    assert told in response.json()["error"]["message"]
+
+
 @pytest.mark.parametrize(
     "body", ['{"pinned": 5}', '{"pinned": -1}', '{"pinned": true}', '{"pinned": "2"}', "{}", "{"]
 )
@@ -95,6 +164,7 @@ def test_bench_top_and_verify(server, tmp_path):
     view = paceline("top", server.url).stdout
     assert server.status()["replicas"][0]["id"] in view
     assert "Predicted tok/s" in view
+    assert all(source in view for source in server.status()["by_source"])
 
     server.pin(3)
     done = paceline("verify", server.url, "--tolerance", 0.001)
@@ -103,6 +173,9 @@ def test_bench_top_and_verify(server, tmp_path):
         f"K={k}, {mode}" in done.stdout for k in (0, 2, 4) for mode in ("alone", "concurrent")
     )
     assert server.status()["pinned"] == 3
+    told = done.stdout.partition("Lookups, alone")[2]
+    for source in ("context", "history", "prediction"):
+        assert any(map(int, re.findall(rf"(\d+)\s+by\s+{source}", told))), done.stdout
 
 
 def test_bench_keeps_a_repeated_prompt_from_the_prefix_cache(server, tmp_path):

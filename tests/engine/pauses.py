@@ -17,7 +17,8 @@ class Session:
         self.engine = start(args, "V1")
         core = self.engine.engine_core.engine_core
         self.scheduler = core.scheduler
-        self.runner = core.model_executor.driver_worker.worker.model_runner
+        self.worker = core.model_executor.driver_worker.worker
+        self.runner = self.worker.model_runner
         self.names, self.rng = itertools.count(), np.random.default_rng(2)
         self.passes, self.drafts, self.steps = [], [], []
         model, self.forward = self.runner.drafter.model, self.runner.drafter.model.forward
@@ -110,7 +111,9 @@ def under_preemption(session):
 
 
 def main(args):
+    args["drafter"]["lookup"] = {"enabled": False}  # these are the drafter's own drafts
     session = Session(args)
+    from drafting.engine.workers.deferred import DeferredDrafter
     from drafting.engine.workers.pause import Backlog
 
     def play():
@@ -121,6 +124,7 @@ def main(args):
     Backlog.catch_up = lambda *_: None
     result["without_catching_up"] = play()
     del session.runner.drafter.propose  # which leaves vLLM's own
+    session.worker._deferred = DeferredDrafter(session.runner)
     result["unbroken"] = play()
     print("\n" + RESULT + json.dumps(result), flush=True)
     session.engine.engine_core.shutdown()

@@ -22,9 +22,11 @@ from drafting.engine.cpu.preload import INSPECT_MODELS_HERE
 from drafting.engine.cpu.setup import CpuShare
 from drafting.engine.drafter.process import DrafterProcess
 from drafting.engine.options import paceline_options
+from drafting.engine.patches.apply import override
 from drafting.engine.versions import release, vllm_release
 from serve.config import Config
 from tests.engine.interpreter import interpret_triton, interpreted_path
+from tests.engine.mixed_sources import SALT, every_source
 from tests.servers import HANG_SECONDS
 
 ROOT = Path(__file__).parents[2]
@@ -46,6 +48,8 @@ def in_a_process(module, **job):
     command = [sys.executable, "-m", f"tests.engine.{module}", json.dumps(job)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=HANG_SECONDS)
     assert RESULT in done.stdout, done.stdout[-4000:] + done.stderr[-4000:]
+    assert "Paceline could not" not in done.stdout, done.stdout[-4000:]
+    assert "The lookup kernel failed" not in done.stdout, done.stdout[-4000:]
     return json.loads(done.stdout.partition(RESULT)[2].splitlines()[0])
 
 
@@ -62,13 +66,28 @@ class Restless(Plan):
         return next(self.cycle)
 
 
+def allow_async_scheduling():
+    """vLLM's CPU platform turns it off. Without streams, a step is over when it is launched, but
+    the scheduler still gets each result only after it has scheduled the next step."""
+    from vllm.platforms import current_platform
+
+    def keeping_it(check):
+        def check_and_keep(config):
+            check(config)
+            config.scheduler_config.async_scheduling = True
+
+        return staticmethod(check_and_keep)
+
+    override(type(current_platform), "check_and_update_config", keeping_it)
+
+
 def start(args, runner):
     spec = Config.model_validate(args).engine_spec()
     options = paceline_options(spec)
     cores = usable_cores()[: spec.devices]
     os.environ.update(cpu_environment(options, os.environ, cores, spec.devices))
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    if runner == "V2":
+    if runner != "V1":
         interpret_triton()
     import vllm
     from vllm import EngineArgs, LLMEngine
@@ -76,9 +95,12 @@ def start(args, runner):
     from drafting.engine.arguments import Arguments
 
     INSPECT_MODELS_HERE.apply()
+    if runner == "async":
+        allow_async_scheduling()
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(Arguments().parse(options)))
     assert vllm.__version__.partition("+")[0] == vllm_release()
-    assert getattr(engine.vllm_config, "use_v2_model_runner", True) == (runner == "V2")
+    assert getattr(engine.vllm_config, "use_v2_model_runner", True) == (runner != "V1")
+    assert bool(engine.engine_core.engine_core.batch_queue_size > 1) == (runner == "async")
     return engine
 
 
@@ -89,7 +111,7 @@ def generate(engine, requests, ids=itertools.count()):  # noqa: B008
     for prompt, sampling in requests:
         names.append(str(next(ids)))
         params = SamplingParams(ignore_eos=True, **sampling)
-        engine.add_request(names[-1], {"prompt_token_ids": prompt}, params)
+        engine.add_request(names[-1], {"prompt_token_ids": prompt, "cache_salt": SALT}, params)
     while engine.has_unfinished_requests():
         outputs |= {output.request_id: output for output in engine.step()}
     return [list(outputs[name].outputs[0].token_ids) for name in names]
@@ -113,30 +135,34 @@ def main(args, runner, samples=0):
     result = {"tokens": generate(engine, [(prompt, greedy) for prompt in prompts()])}
 
     steps = scheduler.exchange(None)
-    overall = Totals.of(steps).overall
+    result["mixed"] = every_source(engine, Restless.fixed(0), prompts(), result["tokens"])
+    mixed_steps = scheduler.exchange(None)
+    overall = Totals.of(steps + mixed_steps).overall
     metrics = {metric.name.removeprefix("vllm:"): metric for metric in engine.get_metrics()}
     result |= {
         "vllm_version": sys.modules["vllm"].__version__,
         "verified_k": Counter(max(step.drafted) for step in steps if step.drafted),
-        "by_source": {name: astuple(n) for name, n in Totals.of(steps).by_source.items()},
         "prefill_steps": sum(step.prefill_tokens > 0 for step in steps),
         "preemptions": metrics["num_preemptions"].value,
     }
     if "drafter" in args:
         result["ours"] = [overall.drafted[0], sum(overall.drafted), list(overall.accepted)]
+        del result["ours"][2][max(K_CYCLE) :]  # vLLM exports positions only up to K
         verified = "verified" if release().counts_verified_drafts else "draft"
         result["vllm"] = [
             metrics["spec_decode_num_drafts"].value,
             metrics[f"spec_decode_num_{verified}_tokens"].value,
             metrics["spec_decode_num_accepted_tokens_per_pos"].values,
         ]
+        result["ours"].append(sum(overall.accepted))
+        result["vllm"].append(metrics["spec_decode_num_accepted_tokens"].value)
     if samples:
         # top_k keeps the outcomes few enough to count.
         sampled = {"temperature": 1, "top_k": 3, "max_tokens": 4}
         seeds = range(samples * bool(overall.drafted), samples * (1 + bool(overall.drafted)))
         result["samples"] = generate(engine, [([5, 6, 7], sampled | {"seed": s}) for s in seeds])
-        tally = Totals.of(scheduler.exchange(None)).overall
-        result["sampled_drafts"] = [sum(tally.accepted), sum(tally.drafted)]
+        by_source = Totals.of(scheduler.exchange(None)).by_source
+        result["sampled_drafts"] = [astuple(by_source[name]) for name in ("drafter", "history")]
     print("\n" + RESULT + json.dumps(result), flush=True)
     engine.engine_core.shutdown()
 

@@ -2,18 +2,21 @@
 
 from collections import deque
 
+import numpy as np
 import pytest
 import torch
 from vllm import EngineArgs, SamplingParams
 from vllm.config import CUDAGraphMode
+from vllm.logging_utils import dump_input
 from vllm.platforms import current_platform
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.engine import core
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
-from vllm.v1.worker.gpu import cudagraph_utils
+from vllm.v1.worker.gpu import cudagraph_utils, model_runner
 
 from drafting import Plan
 from drafting.engine.arguments import Arguments
@@ -22,11 +25,15 @@ from drafting.engine.options import paceline_options
 from drafting.engine.patches.graph_batch_sizes import GRAPH_BATCH_SIZES
 from drafting.engine.patches.graph_dispatch import GRAPH_DISPATCH
 from drafting.engine.scheduling.factory import create_scheduler
+from drafting.engine.sourcing import Sourcing
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.versions import release, vllm_release
 from drafting.engine.workers.gpu import GpuWorker
+from drafting.engine.workers.widening import widening
+from drafting.sources.history import LONGEST_ANSWER, Answer
 from serve.config import Config
 from tests.tiny import args_for
+from tests.unit.simulation import flat_prices
 
 GRAPH_PATCHES = (GRAPH_DISPATCH, GRAPH_BATCH_SIZES)
 
@@ -39,6 +46,12 @@ def gpu_config(models, pair="eagle3", max_k=4, **engine_args):
     parsed = Arguments().parse(paceline_options(spec))
     with INSPECT_MODELS_HERE.applied():
         return spec, parsed, EngineArgs.from_cli_args(parsed).create_engine_config()
+
+
+@pytest.fixture(autouse=True)
+def _on_v2(monkeypatch):
+    """vLLM 0.32 would choose its V1 runner for this CPU."""
+    monkeypatch.setattr(Sourcing, "on_v2", True)
 
 
 @pytest.fixture
@@ -57,10 +70,16 @@ def planner(models, monkeypatch):
         GRAPH_DISPATCH.apply()  # as that worker does; vLLM's plugins have brought the other
         if without:
             without.undo()
-        manager = plan_graphs(config, paceline_options(spec), max_k)
+        manager, sourcing = plan_graphs(config, paceline_options(spec))
+        assert sourcing.widths(1)[-2:] == [15, 31]
         found = []
-        for k in spec.speculation.lengths:
+        for k in sourcing.widths(1):
             fullest = min(spec.max_num_seqs, engine_args["max_num_batched_tokens"] // (k + 1))
+            if k > max_k:
+                fullest = max(n for n in range(1, fullest + 1) if k in sourcing.widths(n))
+                graphs = manager._capture_descs[CUDAGraphMode.FULL]
+                sizes = [g.num_tokens for g in graphs if g.uniform_token_count == k + 1]
+                assert without or max(sizes) == 512
             for batch in range(1, fullest + 1):
                 graph = manager.dispatch(batch, batch * (k + 1), k + 1, 0)
                 if graph.cg_mode != CUDAGraphMode.FULL:
@@ -74,7 +93,7 @@ def planner(models, monkeypatch):
     GRAPH_BATCH_SIZES.apply()
 
 
-def plan_graphs(config, options, max_k):
+def plan_graphs(config, options):
     """Undo what the CPU platform did, and let vLLM size the graphs as it would on a GPU."""
     config.model_config.enforce_eager = False
     mode, parsed = CUDAGraphMode.FULL_AND_PIECEWISE, Arguments().parse(options)
@@ -82,13 +101,14 @@ def plan_graphs(config, options, max_k):
     config.compilation_config.cudagraph_mode = mode
     config.compilation_config.cudagraph_capture_sizes = parsed.cudagraph_capture_sizes
     config._set_cudagraph_sizes()
-    widths = max_k + 1
+    sourcing = Sourcing.of(config)
+    config, widths = sourcing.wide_config, sourcing.width + 1
     if release().sizes_graphs_by_requests:
         assert parsed.cudagraph_capture_sizes is None  # which is deprecated
         widths = config.get_decode_cudagraph_query_lens(widths)
     manager = cudagraph_utils.CudaGraphManager(config, torch.device("cpu"), mode, widths)
     manager._graphs_captured = True
-    return manager
+    return manager, sourcing
 
 
 @pytest.mark.parametrize(
@@ -112,6 +132,49 @@ def test_every_k_has_a_full_graph_at_every_batch_size(planner, pair, max_k, engi
 def test_graphs_are_missed_without_a_patch_on_just_the_releases_that_it_names(planner, patch):
     missed = planner("eagle3", 5, without=patch, max_num_batched_tokens=8192)
     assert bool(missed) == (vllm_release() in patch.versions)
+
+
+@pytest.mark.parametrize("pair", ["eagle3", "draft_model"])
+def test_a_drafters_first_pass_has_a_full_graph_after_every_step(planner, models, pair):
+    GRAPH_DISPATCH.apply()
+    spec, _, config = gpu_config(models, pair, 5, max_num_batched_tokens=8192)
+    sourcing = plan_graphs(config, paceline_options(spec))[1]
+    with widening(sourcing):
+        speculator = model_runner.init_speculator(sourcing.wide_config, torch.device("cpu"), None)
+    speculator.init_cudagraph_manager(CUDAGraphMode.FULL_AND_PIECEWISE)
+    assert speculator.num_speculative_steps == 5
+    if pair in release().always_drafting:  # it has no graphs at all
+        assert not hasattr(speculator, "prefill_cudagraph_manager")
+        return
+    first_pass = speculator.prefill_cudagraph_manager
+    first_pass._graphs_captured = True
+    for batch in (1, 7, 15, 100, 200):
+        for width in sourcing.widths(batch):
+            query = width + 1 + (pair == "draft_model")
+            assert first_pass.dispatch(batch, batch * query, query, 0).cg_mode == CUDAGraphMode.FULL
+
+
+def test_a_failed_step_is_logged_without_its_drafts(models, monkeypatch):
+    pipeline, logged = Pipeline(models, [2]), []
+    pipeline.add("1")
+    pipeline.run(2)
+    scheduled = pipeline.queue[0]
+    scheduled.scheduled_spec_decode_tokens["1"] = [987654]
+    scheduled.paceline.changes[:] = 987654
+    monkeypatch.setattr(dump_input.logger, "error", lambda *words: logged.append(str(words)))
+    core.dump_engine_exception(pipeline.scheduler.vllm_config, scheduled, None)
+    assert "num_scheduled_tokens" in "".join(logged)
+    assert "987654" not in "".join(logged)
+    dump_input.dump_engine_exception(pipeline.scheduler.vllm_config, scheduled, None)
+    assert "987654" in "".join(logged)  # so vLLM still needs the patch
+
+
+def test_an_idle_device_is_not_sent_its_peers_history_all_at_once(models):
+    pipeline = Pipeline(models, [2])
+    for n in range(50):
+        pipeline.scheduler.share([Answer(1, np.full(LONGEST_ANSWER, n, np.int32).tobytes())])
+    pipeline.add("1")
+    assert LONGEST_ANSWER < pipeline.scheduler.schedule().paceline.changes.shape[1] < 50_000
 
 
 class Script(Plan):
@@ -237,6 +300,32 @@ def test_drafts_that_were_cut_are_not_counted(models):
     pipeline.cut = {"1": 2}
     (step,) = pipeline.run(1)
     assert (step.k, list(step.drafted), list(step.accepted)) == (3, [1, 3], [1, 2])
+
+
+@pytest.mark.parametrize(("token_price", "width"), [(0.01, 31), (100, 3)])
+def test_a_batch_that_copies_is_widened_alike_as_far_as_that_pays(models, token_price, width):
+    pipeline = Pipeline(models, [3])
+    pipeline.plan.prices = flat_prices(token_price, drafter_pass=0.1)
+    pipeline.add("99")  # every token that it makes is a 7, and so is every copy
+    pipeline.add("98")
+    steps = pipeline.run(12)[1:]
+    assert all(len(set(step.drafted)) == 1 for step in steps)
+    assert max(step.drafted[0] for step in steps) == width
+    assert min(step.mix.passes for step in steps) == 0
+
+
+@pytest.mark.parametrize(
+    ("pair", "engine_args", "width"),
+    [
+        ("lookup", {}, 4),
+        ("eagle3", {"enable_lora": True}, 4),
+        ("eagle3", {"max_model_len": 40}, 19),
+    ],
+)
+def test_copies_are_no_longer_than_the_engine_allows(models, pair, engine_args, width):
+    config = gpu_config(models, pair, max_num_seqs=16, **engine_args)[2]
+    assert Sourcing.of(config).copy_tokens == width
+    assert config.num_speculative_tokens == 4
 
 
 def test_a_plans_batch_limit_holds_requests_back(models):

@@ -13,6 +13,7 @@ METHODS = [
     "draft_model",
     "separate",
     "ngram",
+    "lookup",
     "native_mtp",
     "gemma4_mtp",
     "eagle3",
@@ -22,11 +23,17 @@ METHODS = [
 # `make test` runs each method on one runner. tests/newest adds two on V2, which GPUs use.
 QUICK_ON_V1 = ("draft_model", "separate", "eagle3")
 SLOW = {(method, "V2" if method in QUICK_ON_V1 else "V1") for method in METHODS}
+SLOW |= {("lookup", "V2"), ("ngram", "V2")}
+SLOW -= {("lookup", "V1")}
 CASES = [
     pytest.param(method, runner, marks=[pytest.mark.extended] * ((method, runner) in SLOW))
     for method in METHODS
     for runner in ("V1", "V2")
     if (method, runner) != ("dspark", "V1")
+]
+CASES += [
+    pytest.param("lookup", "async"),
+    *(pytest.param(m, "async", marks=pytest.mark.extended) for m in ("eagle3", "draft_model")),
 ]
 SAMPLED, SAMPLES = ("eagle3", "separate"), 1500
 
@@ -79,9 +86,30 @@ class MethodChecks:
 
     def test_counts_agree_with_vllm(self, runs, pair, runner):
         _, paced = runs.results(pair, runner)
-        _, drafted, accepted = paced["ours"]
-        assert 0 < sum(accepted) < drafted
+        _, drafted, _, accepted = paced["ours"]
+        assert 0 < accepted < drafted
         assert paced["ours"] == paced["vllm"]
+
+    def test_every_source_gives_the_targets_text(self, runs, pair, runner):
+        plain, paced = (run["mixed"] for run in runs.results(pair, runner))
+        assert {n: r["tokens"] for n, r in paced.items()} == {
+            n: r["tokens"] for n, r in plain.items()
+        }
+        assert paced["history"]["chunk"] > max(K_CYCLE) + 1 or pair == "lookup"
+        assert paced["history"]["by_source"]["history"][1] > 15
+        assert paced["prediction"]["by_source"]["prediction"][1] > 10
+        assert paced["grammar again"]["by_source"]["history"][1] > 0
+
+    def test_nothing_is_drafted_across_salts(self, runs, pair, runner):
+        mixed = runs.results(pair, runner)[1]["mixed"]
+        assert "history" in mixed["max_k 2"]["by_source"]  # the same prompt, under the same salt
+        for name in ("another salt", "no salt", "no salt again"):
+            assert "history" not in mixed[name]["by_source"]
+
+    def test_a_requests_own_limit_caps_every_source(self, runs, pair, runner):
+        mixed = runs.results(pair, runner)[1]["mixed"]
+        assert mixed["max_k 2"]["chunk"] == 3
+        assert (mixed["max_k 0"]["chunk"], mixed["max_k 0"]["by_source"]) == (1, {})
 
 
 @pytest.mark.parametrize(("pair", "runner"), CASES)
@@ -103,8 +131,8 @@ def standard_score(first, second):
 @pytest.mark.parametrize(("pair", "runner"), [(pair, "V1") for pair in SAMPLED])
 def test_sampling_keeps_the_targets_distribution(runs, pair, runner):
     plain, paced = runs.results(pair, runner)
-    accepted, drafted = paced["sampled_drafts"]
-    assert 0.05 * drafted < accepted < drafted
+    for drafted, accepted in paced["sampled_drafts"]:  # the drafter's, and the history's
+        assert 10 < 0.05 * drafted < accepted < drafted
     assert standard_score(plain["samples"], paced["samples"]) < 3.5
 
     # The test has the power to see a verifier that lets the likeliest drafts through too often.

@@ -4,7 +4,13 @@ from drafting.engine.versions import NEWEST
 from tests.engine.test_methods import METHODS, MethodChecks, runs  # noqa: F401
 
 QUICK = ("eagle3", "separate")
-CASES = [pytest.param(m, "V2", marks=[pytest.mark.extended] * (m not in QUICK)) for m in METHODS]
+# Separate drafters rule out async scheduling. Every other method has it on a GPU.
+CASES = [
+    pytest.param(
+        m, "V2" if m == "separate" else "async", marks=[pytest.mark.extended] * (m not in QUICK)
+    )
+    for m in METHODS
+]
 
 
 @pytest.mark.parametrize(("pair", "runner"), CASES)

@@ -5,7 +5,7 @@ from ray.serve.exceptions import RayServeException
 
 from cluster.placement.options import require_room
 from drafting.engine.cpu.environment import cpu_environment
-from drafting.engine.options import merge_dotted, paceline_options
+from drafting.engine.options import SOURCES_KEY, merge_dotted, paceline_options
 from drafting.engine.versions import version_faults
 from drafting.environment import CHECKED
 from drafting.errors import PacelineError
@@ -28,6 +28,7 @@ def read(tmp_path, text):
     [
         "\ufeff" + DEFAULT.replace("\n", "\r\n\r\n"),
         DEFAULT.encode("utf-16"),
+        DEFAULT.replace("lookup:", "Lookup:").replace("history: shared", "History: SHARED"),
         DEFAULT.replace("target:", "Target:").replace("max_model_len", "--Max-Model-Len"),
         DEFAULT.replace("draft_model", "Draft-Model").replace(
             "accelerator: cpu", "ACCELERATOR: CPU"
@@ -47,6 +48,9 @@ def test_files_as_people_save_them(tmp_path, text):
         ("replicas: 1", "replica: 1", "target.replica", "'replicas'"),
         ("replicas: 1", "replicas: yes", "target.replicas", "integer"),
         ("accelerator: cpu", "accelerator: MI335X", "target.accelerator", "did you mean 'MI3"),
+        ("history: shared", "history: public", "drafter.lookup.history", "salted"),
+        ("history: shared", "max_token: 9", "drafter.lookup.max_token", "'max_tokens'"),
+        ("history: shared", "max_tokens: 65", "drafter.lookup.max_tokens", "64"),
         ("tokens: 7", "tokens: 100", "drafter.num_speculative_tokens", "64"),
         ("enabled: true", "lengths: [0, 9]", "autotune.lengths", "num_speculative_tokens"),
         ("max_model_len: 4096", "api_key: abc", "target.engine_args.api_key", "VLLM_API_KEY"),
@@ -72,6 +76,38 @@ def test_a_fault_names_its_line_its_key_and_the_cure(tmp_path, old, new, key, cu
     assert fault.key.endswith(key)
     assert cure in fault.message
     assert fault.line == DEFAULT[: DEFAULT.index(old)].count("\n") + 1
+
+
+@pytest.mark.parametrize(
+    ("target", "drafter", "key"),
+    [
+        ({}, {"lookup": {"enabled": False}}, "drafter.lookup.enabled"),
+        ({}, {"model": "m"}, "drafter.model"),
+        ({}, {"speculative_args": {"prompt_lookup_min": 2}}, "drafter.speculative_args"),
+        ({"pipeline_parallel_size": 2}, {}, "drafter.method"),
+    ],
+)
+def test_what_lookup_alone_rules_out(target, drafter, key):
+    target = {"model": "m", "accelerator": "MI355X", **target}
+    _, faults = read_args({"target": target, "drafter": {"method": "lookup", **drafter}})
+    assert [fault.key for fault in faults] == [key]
+
+
+@pytest.mark.parametrize(
+    ("args", "chooses"),
+    [
+        ({}, True),
+        ({"draft_sample_method": "probabilistic"}, False),
+        ({"rejection_sample_method": "synthetic"}, False),
+        ({"enable_adaptive_verification": True}, False),
+    ],
+)
+def test_drafts_are_exchanged_only_where_verification_stays_exact(args, chooses):
+    drafter = {"method": "eagle3", "model": "d", "speculative_args": args}
+    config, _ = read_args({"target": {"model": "m", "accelerator": "MI355X"}, "drafter": drafter})
+    options = merge_dotted(paceline_options(config.engine_spec()))
+    assert (SOURCES_KEY in options.get("additional_config", {})) == chooses
+    assert config.drafter.lookup.history == "salted"
 
 
 def test_every_fault_is_told_at_once():

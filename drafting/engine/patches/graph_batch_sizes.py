@@ -12,8 +12,8 @@ def _up_to_max_num_seqs(vllm_query_lens: Any) -> Any:
         most_requests = vllm_query_lens(config, *args, **kwargs)  # by K + 1
         if config.scheduler_config.scheduler_cls != SCHEDULER:
             return most_requests
-        seqs = config.scheduler_config.max_num_seqs
-        return {n: min(seqs, most_graph_tokens(config, n - 1) // n) for n in most_requests}
+        seqs, longest = config.scheduler_config.max_num_seqs, max(most_requests)
+        return {n: min(seqs, most_graph_tokens(config, n, longest) // n) for n in most_requests}
 
     return query_lens
 

@@ -11,8 +11,8 @@ from drafting.engine.patches.apply import Patch
 
 def _drop_large_wide_graphs(manager: Any) -> None:
     def wanted(graph: Any) -> bool:
-        width = (graph.uniform_token_count or 1) - 1
-        return bool(graph.num_tokens <= most_graph_tokens(manager.vllm_config, width))
+        queries = graph.uniform_token_count or 1, manager.decode_query_len
+        return bool(graph.num_tokens <= most_graph_tokens(manager.vllm_config, *queries))
 
     for graphs in (*manager._capture_descs.values(), *manager._candidates.values()):
         graphs[:] = filter(wanted, graphs)

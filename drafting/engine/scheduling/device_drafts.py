@@ -12,6 +12,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from drafting.engine.device_messages import Orders
 from drafting.engine.scheduling.sourced import SourcedScheduler, costing_only_speed
+from drafting.engine.versions import release
 
 
 class DeviceScheduler(SourcedScheduler):
@@ -19,6 +20,7 @@ class DeviceScheduler(SourcedScheduler):
         super().__init__(*args, **kwargs)
         self._passes = self._width = 0  # of the last step scheduled
         self._ended_passes = 0
+        self._may_rest = self.vllm_config.speculative_config.method not in release().always_drafting
         self._timed_passes: deque[int] = deque()  # for each step in flight
 
     def drafts_made(self, k: int) -> int:
@@ -62,7 +64,8 @@ class DeviceScheduler(SourcedScheduler):
         if not plan.prices:
             return self.k, False
         unseen = len(self._timed_passes) * (last_width + 1)
-        begun = self.chooser.begin(slots, self.k, plan, True, ahead=unseen + last_width + 1)
+        ahead = unseen + last_width + 1
+        begun = self.chooser.begin(slots, self.k, plan, self._may_rest, ahead=ahead)
         wider = [width for width in self.sourcing.widths(len(names)) if width > self._passes]
         survival = self.chooser.foreseen(begun, self._passes, unseen)
         width = self.chooser.width(begun, self._passes, [self._passes, *wider], survival)
@@ -74,7 +77,13 @@ class DeviceScheduler(SourcedScheduler):
     def take_result(self, scheduled: Any, result: Any) -> None:
         self._ended_passes, self.asked = self._timed_passes.popleft(), ()
         new = {request.req_id for request in scheduled.scheduled_new_reqs}
-        known = [n in self.lookup.slots and n not in new for n in result.req_ids]
+        # Until a request has an answer, its notes are an earlier request's or a prompt chunk's.
+        known = [
+            name in self.lookup.slots
+            and name not in new
+            and self.requests[name].num_output_tokens > 0
+            for name in result.req_ids
+        ]
         if (notes := getattr(result, "notes", None)) is not None and any(known):
             names, notes = np.array(result.req_ids)[known].tolist(), notes[known]
             self.offered.update(zip(names, map(tuple, notes[:, :2].tolist()), strict=True))

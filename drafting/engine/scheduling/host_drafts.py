@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from vllm.v1.outputs import DraftTokenIds
 
+from drafting.engine.patches.apply import Patch
 from drafting.engine.scheduling.sourced import SourcedScheduler, costing_only_speed
+from drafting.engine.versions import SUPPORTED
 from drafting.sources import NO_TOKEN
 from drafting.sources.chooser import Round
 
@@ -82,3 +84,16 @@ class ColocatedScheduler(HostScheduler):
             if names:
                 self.asked = set(names) if begun.passes else ()
                 self.hand_over(names, begun, drafted if begun.passes else {}, sure)
+
+
+def _drafting_after(vllm_post_step: Any) -> Any:
+    def post_step(core: Any, model_executed: bool) -> None:
+        if not isinstance(core.scheduler, ColocatedScheduler):
+            vllm_post_step(core, model_executed)
+        elif model_executed:
+            core.scheduler.draft(core.model_executor)
+
+    return post_step
+
+
+DRAFT_AFTER_STEP = Patch("vllm.v1.engine.core:EngineCore.post_step", SUPPORTED, _drafting_after)

@@ -43,7 +43,7 @@ class SourcedScheduler(PacedScheduler):
         """The source of each request's next draft, and its length without padding."""
         self.asked: Collection[str] = ()
         """The requests that the drafter was asked about."""
-        self._outbox = AnswerLog(_OUTBOX_BYTES)
+        self._outbox, self._inbox = AnswerLog(_OUTBOX_BYTES), AnswerLog()
 
     def _owner(self, request: Any) -> int:
         """Of the history that a request reads and joins. A salt always keeps it apart."""
@@ -60,11 +60,19 @@ class SourcedScheduler(PacedScheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         output = super().schedule(*args, **kwargs)
         with costing_only_speed("index prompts"):
-            resumed = output.scheduled_cached_reqs.resumed_req_ids
-            for name in (*(new.req_id for new in output.scheduled_new_reqs), *resumed):
-                self._follow(self.requests[name])
-            self.lookup.index(INDEXED_A_STEP + len(output.num_scheduled_tokens))
+            for new in output.scheduled_new_reqs:  # a streaming input comes again, longer
+                self._forget(new.req_id)
+            for name in output.num_scheduled_tokens:
+                if name not in self.lookup.slots:
+                    self._follow(self.requests[name])
+            self._index(INDEXED_A_STEP + len(output.num_scheduled_tokens))
         return output
+
+    def _index(self, budget: int) -> None:
+        if self.lookup.store.is_indexed:
+            for answer in self._inbox.read("engine"):
+                self.lookup.store.add(answer.owner, np.frombuffer(answer.tokens, dtype=np.int32))
+        self.lookup.index(budget)
 
     def _follow(self, request: Any) -> None:
         wishes = self.wishes.get(request.request_id, Wishes())
@@ -102,10 +110,10 @@ class SourcedScheduler(PacedScheduler):
 
     def share(self, answers: Sequence[Answer]) -> list[Answer]:
         """Take in other replicas' answers, and hand over some of this one's."""
-        for answer in answers:
-            self.lookup.store.add(answer.owner, np.frombuffer(answer.tokens, dtype=np.int32))
-        if not self.running:  # no stream waits for this
-            self.lookup.index(2 * LONGEST_ANSWER)
+        self._inbox.write("replica", answers)
+        # No stream waits for an idle engine. But only a step carries changes to a device.
+        if not self.running and not self.sourcing.on_device:
+            self._index(2 * LONGEST_ANSWER)
         return self._outbox.read("replica")
 
     def drafter_work(self) -> tuple[int, float | None]:
@@ -116,12 +124,20 @@ class SourcedScheduler(PacedScheduler):
         """Leave padding out of every count, vLLM's too."""
         drafts = scheduled.scheduled_spec_decode_tokens
         real = {
-            name: max(self.offered[name][1], len(made) - 1)  # even padding may be accepted
+            # Even padding may be accepted.
+            name: min(max(self.offered[name][1], len(made) - 1), len(drafts[name]))
             for name, made in zip(result.req_ids, result.sampled_token_ids, strict=False)
-            if name in self.offered and self.offered[name][1] < len(drafts.get(name, ()))
+            if name in self.offered and name in drafts
         }
-        if real:
+        if real and self.sourcing.on_v2:
             count_only(real, scheduled, result)
+
+    def make_spec_decoding_stats(self, stats: Any, *args: Any, **kwargs: Any) -> Any:
+        """vLLM 0.32 would count a draft that is all padding as a draft."""
+        padding = (kwargs.get("num_invalid_spec_tokens") or {}).get(kwargs.get("request_id"))
+        if padding and padding == kwargs["num_draft_tokens"]:
+            return stats
+        return super().make_spec_decoding_stats(stats, *args, **kwargs)
 
     def mix(self, scheduled: Any, result: Any, decoding: Sequence[str]) -> Mix:
         score = Score()

@@ -1,15 +1,15 @@
 """Makes vLLM's workers verify drafts that are not, or not only, their own drafter's."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from vllm.v1.worker.gpu_worker import Worker
 
-from drafting.engine.patches.apply import Patch, override
+from drafting.engine.patches.apply import override
 from drafting.engine.patches.min_tokens import MIN_TOKENS
 from drafting.engine.sourcing import Sourcing
-from drafting.engine.versions import SUPPORTED, release
+from drafting.engine.versions import release
+from drafting.engine.workers.widening import widening
 
 NO_DRAFT = -1
 
@@ -25,17 +25,13 @@ class OutsideDraftWorker(Worker):
 
     def init_device(self) -> None:
         sourcing = self._sourcing = Sourcing.of(self.vllm_config)
-        if not sourcing or not sourcing.on_v2:  # V1 verifies drafts of any length
+        # V1 verifies drafts of any length.
+        if not sourcing or not sourcing.on_v2 or sourcing.width == sourcing.max_k:
             super().init_device()
             return
         self.vllm_config: Any = sourcing.wide_config
         self.speculative_config: Any = self.vllm_config.speculative_config
-
-        def as_configured(create: Any) -> Any:
-            return lambda _wide, *args: create(sourcing.config, *args)
-
-        narrow = Patch("vllm.v1.worker.gpu.model_runner:init_speculator", SUPPORTED, as_configured)
-        with narrow.applied() if sourcing.on_device else nullcontext():
+        with widening(sourcing):
             super().init_device()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:

@@ -1,13 +1,12 @@
 """Puts the lookup kernel behind a V2 runner's speculator. Nothing here waits for the device."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from vllm.logger import init_logger
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.async_utils import AsyncOutput
 
 from drafting.engine.device_messages import NotedOutput, Orders
 from drafting.engine.kernels.lookup import TABLES, choose_drafts, constants
@@ -52,9 +51,11 @@ class Mirror:
         )
         return out
 
-    def pad(self, slots: Any, drafted: Any, passes: int) -> Any:
+    def pad(self, slots: Any, orders: Orders, drafted: Any) -> Any:
         """The drafter's tokens alone, without the kernel."""
-        drafted, slots = drafted[:, :passes], slots[: len(drafted)].long()
+        drafted, slots = drafted[:, : orders.passes], slots[: len(drafted)].long()
+        beyond = np.arange(drafted.shape[1]) >= orders.rows[:, MAX_K, None]
+        drafted = drafted.masked_fill(self._upload(beyond), NO_TOKEN)
         out = self._out[: len(drafted)].fill_(self._filler)
         out[:, : drafted.shape[1]] = drafted.masked_fill(drafted < 0, self._filler)
         notes = torch.full_like(self.notes[: len(drafted)], NO_TOKEN)
@@ -62,6 +63,11 @@ class Mirror:
         notes[:, 2 : 2 + drafted.shape[1]] = drafted
         self.notes[slots] = notes
         return out
+
+
+class _NotedAsyncOutput(AsyncOutput):
+    def get_output(self) -> NotedOutput:
+        return NotedOutput.of(super().get_output(), self.notes.numpy())
 
 
 class DeviceLookup:
@@ -74,10 +80,6 @@ class DeviceLookup:
         self._propose, self._sample = runner.speculator.propose, runner.sample_tokens
         override(runner.speculator, "propose", lambda _: self.propose)
         override(runner, "sample_tokens", lambda _: self.sample_tokens)
-        speculation = sourcing.config.speculative_config
-        by_token = speculation.method in ("draft_model", "eagle3", "mtp")
-        if by_token and not speculation.parallel_drafting and sourcing.width > self._k:
-            self._read_wide_steps(runner.speculator)
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def take_orders(self, scheduled: Any) -> None:
@@ -93,16 +95,17 @@ class DeviceLookup:
         drafted = self._propose(batch, *args, **kwargs)
         if kwargs.get("dummy_run"):
             return drafted
+        states, mine = self._runner.req_states, self._in_order_of(batch.req_ids, passes)
         if self._works:
             try:
-                states = self._runner.req_states
                 texts = states.all_token_ids.gpu, states.total_len.gpu
-                mine = self._in_order_of(batch.req_ids, passes)
                 return self._mirror.choose(*texts, batch.idx_mapping, mine, drafted)
             except Exception:
+                if self._sourcing.config.parallel_config.world_size > 1:
+                    raise  # ranks that verified different drafts would give wrong tokens
                 logger.exception("The lookup kernel failed, so only the drafter drafts")
                 self._works = False
-        return self._mirror.pad(batch.idx_mapping, drafted, passes)
+        return self._mirror.pad(batch.idx_mapping, mine, drafted)
 
     def _in_order_of(self, names: list[str], passes: int) -> Orders:
         orders = self._orders or Orders(None, PRIOR, [], np.zeros((0, FIELDS), np.int64), 0, 0)
@@ -117,29 +120,5 @@ class DeviceLookup:
             return self._sample(*args, **kwargs)
         notes = self._mirror.notes[state.input_batch.idx_mapping].to("cpu", non_blocking=True)
         output = self._sample(*args, **kwargs)
-        override(output, "get_output", lambda get: lambda: NotedOutput.of(get(), notes.numpy()))
+        output.__class__, output.notes = _NotedAsyncOutput, notes
         return output
-
-    def _read_wide_steps(self, speculator: Any) -> None:
-        """A drafter's first pass reads all that the target verified, and needs graphs as wide."""
-        narrow, wide = speculator.vllm_config, self._sourcing.wide_config
-        plan_graphs, set_attention = speculator.init_cudagraph_manager, speculator.set_attn
-
-        @contextmanager
-        def widened(steps: int) -> Iterator[None]:
-            speculator.vllm_config, speculator.num_speculative_steps = wide, steps
-            try:
-                yield
-            finally:
-                speculator.vllm_config, speculator.num_speculative_steps = narrow, self._k
-
-        def plan_both(*args: Any) -> None:
-            with widened(self._sourcing.width):
-                plan_graphs(*args)
-            first_pass = getattr(speculator, "prefill_cudagraph_manager", None)
-            plan_graphs(*args)
-            if first_pass:  # not every drafter has graphs
-                speculator.prefill_cudagraph_manager = first_pass
-
-        override(speculator, "init_cudagraph_manager", lambda _: plan_both)
-        override(speculator, "set_attn", lambda _: widened(self._k)(set_attention))

@@ -86,7 +86,7 @@ class Pricing:
         steps = [step for step in steps[-4 * _LATEST_STEPS :] if step.measurable][-_LATEST_STEPS:]
         measured: list[tuple[tuple[int, ...], Array, float]] = []
         for step in steps:
-            work, drafting = _work(step), step.mix and step.mix.drafting_seconds
+            work, drafting = _work(step), step.mix.drafting_seconds if step.mix else None
             if drafting is None:
                 measured.append((work, np.ones(6), step.seconds))
             elif drafting < step.seconds:

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.servers import eventually
@@ -34,6 +36,8 @@ def test_a_request_is_one_trace_under_its_caller(server, collector, traced, stre
         "paceline.accepted_tokens": 15,
     }
     assert {key: chat.facts[key] for key in expected} == expected
+    by_source = [n for key, n in chat.facts.items() if re.match(r"paceline\.\w+\.drafted_", key)]
+    assert sum(by_source) == 15
     assert not any(b"private-words" in batch for batch in collector.raw)
     eventually(lambda: f"trace_id={trace_id}" in server.ray_logs())
 

@@ -17,6 +17,8 @@ from drafting import Step, Tuner
 from drafting.engine.scheduling.recorder import Recorder
 from drafting.environment import LOCAL_ENVIRONMENT
 from drafting.fleet import Replica, Report
+from drafting.sources import SOURCES
+from drafting.step import Mix, Score
 
 LENGTHS = (0, 1, 2, 3, 4, 5, 6, 7)
 BATCH, REPLICAS, STEPS_A_SECOND, REPORT_SECONDS, LOAD_SECONDS = 256, 64, 100, 0.35, 14
@@ -61,7 +63,10 @@ def actor_load() -> str:
         accepted = np.minimum(rng.geometric(0.3, batch) - 1, k).astype(np.uint8).tobytes()
         prompts = int(rng.integers(32, 513, rng.poisson(3)).sum())
         seconds = (0.01 + 1e-5 * prompts) * rng.lognormal(0, 0.05)
-        return Step(k, seconds, accepted, bytes([k]) * batch, prompts, 500 * batch)
+        sources = rng.choice(len(SOURCES), batch, p=[0.8, 0.1, 0.1, 0]).astype(np.uint8).tobytes()
+        tried = bytes(min(right + 1, k) for right in accepted)
+        mix = Mix(sources, k * batch, k, score=Score(tried, accepted))
+        return Step(k, seconds, accepted, bytes([k]) * batch, prompts, 500 * batch, mix=mix)
 
     steps = [step() for _ in range(round(STEPS_A_SECOND * REPORT_SECONDS))]
     report = Report(Replica("", "node", "MI355X"), steps)
@@ -91,4 +96,4 @@ def actor_load() -> str:
 if __name__ == "__main__":
     os.environ.update(LOCAL_ENVIRONMENT, VLLM_LOGGING_LEVEL="ERROR")
     print(f"Autotuner: {actor_load()}")
-    print(f"Choosing and recording at batch {BATCH}: {microseconds_a_step():.0f} µs a step")
+    print(f"Choosing K and recording at batch {BATCH}: {microseconds_a_step():.0f} µs a step")

@@ -10,8 +10,7 @@ from statistics import median
 import numpy as np
 
 from drafting import Plan
-from drafting.plan import BATCH_GRID
-from drafting.prices import TOKEN_GRID, Prices
+from drafting.prices import Prices
 from drafting.sources.chooser import Chooser
 from drafting.sources.lookup import Lookup, Shape, lead_in
 from drafting.sources.store import owner_of
@@ -20,11 +19,7 @@ CONVERSATIONS = Path(__file__).parents[2] / "shared" / "data" / "traffic" / "air
 TOKENIZER, VOCAB, WIDTH, OWNER = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152, 31, owner_of("")
 TOKEN_PRICE = 0.02
 """Of verifying one more token, in steps."""
-_FREE = (0.0,) * len(BATCH_GRID)
-PLAN = Plan(
-    Plan.fixed(WIDTH).bands,
-    prices=Prices(tuple(1 + TOKEN_PRICE * (n - 1) for n in TOKEN_GRID), _FREE, _FREE, _FREE),
-)
+PLAN = Plan(Plan.fixed(WIDTH).bands, prices=Prices.flat(TOKEN_PRICE))
 
 Turn = tuple[list[int], list[int]]
 

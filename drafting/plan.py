@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
+from drafting.prices import BATCH_GRID as BATCH_GRID
 from drafting.prices import Prices
 
-BATCH_GRID = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _EDGES = [(low * high) ** 0.5 for low, high in pairwise(BATCH_GRID)]
 
 # vLLM drafts in one step and verifies in the next, so one step at a K is never timed on its own.

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+BATCH_GRID = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 # Every count at first, since kernels work on tiles of a few rows and their time rises in steps.
 TOKEN_GRID = (
     *range(1, 17),
@@ -27,6 +28,12 @@ class Prices:
     """The same with drafts, which may take another attention kernel."""
     passes: tuple[float, ...]
     """For each band, one pass of the drafter."""
+
+    @classmethod
+    def flat(cls, token: float = 0.0, drafter_pass: float = 0.0) -> Self:
+        """A step takes a second, and so much more for each further token and each pass."""
+        free, passes = (0.0,) * len(BATCH_GRID), (drafter_pass,) * len(BATCH_GRID)
+        return cls(tuple(1 + token * (n - 1) for n in TOKEN_GRID), free, free, passes)
 
     @cached_property
     def _curve(self) -> Any:

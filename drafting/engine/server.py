@@ -27,6 +27,7 @@ from drafting.engine.sourcing import Sourcing
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.versions import cli_env_setup
 from drafting.plan import Plan
+from drafting.prices import Prices
 from drafting.remote.protocol import Endpoint
 from drafting.sources.history import Answer
 from drafting.step import Mix, Step
@@ -46,6 +47,7 @@ class Engine:
         self.held = why_k_is_held(client.vllm_config)
         sourcing = Sourcing.of(client.vllm_config)
         self.looks_up = bool(sourcing and sourcing.max_tokens)
+        self._pads_copies = bool(sourcing and sourcing.on_v2 and sourcing.copy_widths)
         self._cleanup = cleanup
 
     @classmethod
@@ -117,6 +119,10 @@ class Engine:
             generate("greedy", temperature=0, logprobs=logprobs), generate("sampled")
         )
         if prove:
+            await self_test(self.client)
+        if prove and self._pads_copies:  # again, with tokens so cheap that the widest graphs run
+            k = config.num_speculative_tokens
+            await self.exchange(Plan(Plan.fixed(k).bands, prices=Prices.flat(), largest_k=k))
             await self_test(self.client)
         await self.exchange(None)
 

@@ -21,7 +21,9 @@ class Wished:
     def prediction_counts(self) -> tuple[int, int]:
         """Its tokens that appeared in the answers, and those that did not."""
         predicted = np.frombuffer(self.wishes.prediction, dtype=np.int32).tolist()
-        answers = [choice.detokenizer.output_token_ids for choice in self.choices]
+        answers = [
+            choice.detokenizer.output_token_ids for choice in self.choices if choice.detokenizer
+        ]
         appeared = sum(tokens_that_appeared(predicted, answer) for answer in answers)
         return appeared, len(predicted) * len(answers) - appeared
 

@@ -58,6 +58,9 @@ class RemoteDrafts:
         self.wait_budget = WaitBudget()
         self.stalls = 0
         """Times that a drafter kept the target waiting in vain, and was set aside for it."""
+        self.confidences: dict[str, list[float]] = {}
+        """Of the drafts of the latest round."""
+        self._least_chance = 0.0
         self._vocab_size = vocab_size
         self._inbox: Inbox = queue.Queue(maxsize=1024)
         self._drafters: dict[str, _Drafter] = {}
@@ -101,7 +104,9 @@ class RemoteDrafts:
             self._commit(prompts)
         self._flush()
 
-    def ask(self, k: int, committed: Mapping[str, Sequence[int]]) -> bool:
+    def ask(
+        self, k: int, committed: Mapping[str, Sequence[int]], least_chance: float = 0.0
+    ) -> bool:
         """After a step, ask for the next drafts. Return whether any are now on their way."""
         self._drain()
         now = time.perf_counter()
@@ -116,7 +121,8 @@ class RemoteDrafts:
 
         self._round, self._drafting = self._round + 1, k > 0
         self._asked_at, self._batch = now, len(committed)
-        self._awaited, self._drafts = set(), {}
+        self._awaited, self._drafts, self.confidences = set(), {}, {}
+        self._least_chance = least_chance
         if k and committed:
             self._k = k
             self._commit(committed)
@@ -222,9 +228,8 @@ class RemoteDrafts:
         for drafter in self._drafters.values():
             if drafter.commits or drafter.released:
                 k = max(self._k, 1)
-                drafter.channel.send(
-                    Ask(self._round, k, drafter.commits, drafter.released, drafter.waited)
-                )
+                news = drafter.commits, drafter.released, drafter.waited
+                drafter.channel.send(Ask(self._round, k, *news, self._least_chance))
                 drafter.commits, drafter.released, drafter.waited = [], [], []
 
     def _drain(self) -> None:
@@ -263,6 +268,7 @@ class RemoteDrafts:
             if sequence in self._awaited and draft.round == self._round:
                 self._awaited.remove(sequence)
                 self._drafts[sequence.name] = draft.tokens[: self._k]
+                self.confidences[sequence.name] = draft.confidences
                 sequence.drafted_in, drafter.owed_since = self._round, None
             elif not draft.tokens:
                 sequence.priming_since = None

@@ -7,6 +7,7 @@ the next draft is ready.
 """
 
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -57,6 +58,7 @@ class Sequence:
     k: int = 0
     offer: int = 0
     """The length of this round's draft."""
+    least_chance: float = 0.0
     owed: int | None = None
     """The round that awaits a draft."""
     forked: bool = False
@@ -89,7 +91,9 @@ class Lookahead:
         owed = self._urgent.intersection(sequences)
         return min((s.offer - len(s.branches[0].guesses) for s in owed), default=0)
 
-    def commit(self, sequence: Sequence, commit: Commit, k: int, round_: int) -> None:
+    def commit(
+        self, sequence: Sequence, commit: Commit, k: int, round_: int, least_chance: float = 0.0
+    ) -> None:
         if commit.start != len(sequence.committed):
             raise ProtocolError(f"sequence {sequence.id} does not continue at {commit.start}")
         self.sequences.add(sequence)
@@ -110,7 +114,7 @@ class Lookahead:
             self._urgent.add(sequence)
 
         sequence.branches, sequence.k, sequence.owed = [main], k, round_
-        sequence.offer = 0 if commit.prime else k
+        sequence.offer, sequence.least_chance = 0 if commit.prime else k, least_chance
         # A new sequence that wants a draft at once is a target's test question: nothing follows.
         sequence.forked = not self._overlap or not (commit.start or commit.prime)
         # One token beyond the draft shows what the target is likely to add.
@@ -146,9 +150,12 @@ class Lookahead:
         sequence, length = branch.owner, len(branch.guesses)
         full = len(sequence.committed) + length >= self._generator.max_length
         if branch is sequence.branches[0]:
+            if sequence.owed is not None:
+                self._stop_if_unsure(sequence)
             if sequence.owed is not None and (full or length >= max(sequence.offer, 1)):
+                sure = [position[0][1] for position in branch.guesses[: sequence.offer]]
                 sequence.replies.append(
-                    Draft(sequence.id, sequence.owed, branch.tokens[: sequence.offer])
+                    Draft(sequence.id, sequence.owed, branch.tokens[: sequence.offer], sure)
                 )
                 sequence.owed = None
                 self._urgent.discard(sequence)
@@ -158,6 +165,14 @@ class Lookahead:
             self._drop([branch])
         elif branch.job is None:
             self._waiting[branch] = None
+
+    def _stop_if_unsure(self, sequence: Sequence) -> None:
+        """Tokens that are already made are offered all the same, since they cost no wait."""
+        main = sequence.branches[0]
+        chance = math.prod(_agreed(position[0][1]) for position in main.guesses)
+        if 0 < len(main.guesses) < sequence.offer and chance < sequence.least_chance:
+            sequence.offer = len(main.guesses)
+            main.goal = sequence.offer + (not sequence.forked)
 
     def _fork(self, sequence: Sequence) -> None:
         sequence.forked, main = True, sequence.branches[0]
@@ -178,12 +193,16 @@ class Lookahead:
                 branch.job = None
 
 
+def _agreed(probability: float) -> float:
+    """A greedy target agrees with the drafter's top token more often than its probability says."""
+    return float(probability**0.6)
+
+
 def likely_outcomes(draft: list[Guesses], count: int) -> list[tuple[int, int]]:
     """The likeliest ways for the target to depart from a draft, as (position, token)."""
     outcomes, reached = [], 1.0
     for position, ((_, top), *others) in enumerate(draft):
-        # A greedy target agrees with the drafter's top token more often than its probability says.
-        agreed = top**0.6
+        agreed = _agreed(top)
         for token, probability in others:
             share = probability / max(1 - top, probability, 1e-9)
             outcomes.append((reached * (1 - agreed) * share**0.5, position, token))

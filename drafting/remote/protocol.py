@@ -57,12 +57,15 @@ class Ask(msgspec.Struct, array_like=True):
     released: list[Natural]
     waited: Annotated[list[float], msgspec.Meta(max_length=16)]
     """Seconds that the target waited for this drafter in each round since its last message."""
+    least_chance: float = 0.0
+    """A draft ends once it is less likely than this to be accepted whole."""
 
 
 class Draft(msgspec.Struct, array_like=True):
     sequence: Natural
     round: Natural
     tokens: Annotated[list[Natural], msgspec.Meta(max_length=MAX_K)]
+    confidences: Annotated[list[float], msgspec.Meta(max_length=MAX_K)] = []
 
 
 class Drafts(msgspec.Struct, array_like=True):

@@ -129,7 +129,7 @@ class Service:
             for commit in ask.commits:
                 fresh = Sequence(commit.sequence, target.replies)
                 sequence = target.sequences.setdefault(commit.sequence, fresh)
-                self._lookahead.commit(sequence, commit, ask.k, ask.round)
+                self._lookahead.commit(sequence, commit, ask.k, ask.round, ask.least_chance)
             for seconds in ask.waited:  # a mean over about the last hundred rounds
                 self._waits = 0.99 * self._waits + 1
                 self._waited_seconds = 0.99 * self._waited_seconds + seconds

@@ -66,9 +66,9 @@ def drafter_cell(confidence: float, position: int) -> int:
 
 
 @compiled
-def learn(chances: Chances, counts: Chances, cell: int, right: bool) -> None:
-    """`counts` has the tokens tried and those that were right: [2, cell]."""
-    tried, won = counts[0], counts[1]
+def learn(learned: Chances, cell: int, right: bool) -> None:
+    """`learned` has the chances, the tokens tried and those that were right: [3, cell]."""
+    chances, tried, won = learned[0], learned[1], learned[2]
     tried[cell] += 1
     won[cell] += right
     first = cell - cell % COLUMNS

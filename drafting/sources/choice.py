@@ -65,6 +65,12 @@ class Stop:
         heads = (table[:, :passes] for table in copies[:2])
         return cls(chances, usual, token_prices, pass_price, np.minimum(caps, passes), *heads)
 
+    @property
+    def least_chance(self) -> float:
+        """The same rule as one number, for a drafter that has neither the copies nor the batch."""
+        price = self.token_prices.mean() + self.pass_price / len(self.caps) / _LOOKING_AHEAD
+        return float(price / self.usual_chance)
+
     def after(self, tokens: Any, confidences: Any) -> bool:
         """Whether to stop, given each request's newest draft. A confidence may be NaN."""
         at, self.position = self.position, self.position + 1

@@ -76,8 +76,8 @@ class Chooser:
         if not tried.any():
             self._unscored += int(rounds.sum()) * self._resting
         elif self._served:
-            spared[np.argmax(tried > 0)] += self._unscored
-            self._unscored = 0
+            each, self._unscored = divmod(self._unscored, int(np.count_nonzero(tried)))
+            spared += each * (tried > 0)
         kept = np.exp(-int(tried.sum()) / _USUAL_MEMORY_TOKENS)
         self._right = kept * self._right + int(right.sum())
         self._tried = kept * self._tried + int(tried.sum())
@@ -113,9 +113,9 @@ class Chooser:
         known = self.lookup.chances, self._usual_chance
         return Stop.at(begun.prices, *known, begun.passes, begun.caps, begun.drafts)
 
-    def offer(self, begun: Round, drafted: Any, confidences: Any = None) -> None:
-        """The drafter's tokens, [request, position], padded with `NO_TOKEN`."""
-        sure = np.full(drafted.shape, np.nan) if confidences is None else confidences
+    def offer(self, begun: Round, drafted: Any, sure: Any) -> None:
+        """The drafter's tokens and confidences: [request, position]. `NO_TOKEN` ends a row, and a
+        confidence is NaN where it is unknown."""
         typed = np.ascontiguousarray(drafted, np.int32), np.ascontiguousarray(sure, np.float32)
         self.lookup.merge(begun.slots, begun.caps, begun.drafts, *typed)
 

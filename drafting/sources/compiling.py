@@ -13,7 +13,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 @cache
 def _version() -> int:
-    names = ("__init__", "index", "chances", "store", "copies")
+    names = ("__init__", "compiling", "index", "chances", "store", "copies")
     return zlib.crc32(b"".join(Path(__file__).with_stem(name).read_bytes() for name in names))
 
 

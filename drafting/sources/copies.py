@@ -103,24 +103,26 @@ def _worth(chances: Chances) -> float:
 
 @compiled
 def advance(
-    store: Any, requests: Any, learned: Any, vocab: int, slots: Any, counts: Any, new: Tokens
+    store: Any, requests: Any, learned: Any, vocab: int, slots: Any, new: Tokens
 ) -> tuple[Any, Tokens]:
-    """Judge the last guesses by each request's new tokens, index those, and guess again. Returns
-    how many of the drafter's tokens were judged and right, [2, request], and the slots written."""
-    texts, rows, guesses, cells = requests
+    """Judge the last guesses by each request's new tokens, index those, and guess again.
+    `new` has their numbers, and then the tokens. Returns how many of the drafter's tokens
+    were judged and right, [2, request], and the slots written."""
+    texts, rows, guessed = requests
+    guesses, cells = guessed[0], guessed[1]
     judged = np.zeros((2, len(slots)), dtype=np.uint8)
     written = np.empty(len(new) * len(ORDERS), dtype=np.int32)
-    taken = count = 0
+    taken, count = len(slots), 0
     for n, slot in enumerate(slots):
-        text, row, made = texts[slot], rows[slot], new[taken : taken + counts[n]]
-        taken += counts[n]
+        text, row, made = texts[slot], rows[slot], new[taken : taken + new[n]]
+        taken += new[n]
         for source in range(_SOURCES):
             for position in range(min(len(made), guesses.shape[2])):
                 guess = guesses[slot, source, position]
                 if guess == NO_TOKEN:
                     break
                 right = guess == made[position]
-                learn(learned[0], learned[1], cells[slot, source, position], right)
+                learn(learned, cells[slot, source, position], right)
                 if source == DRAFTER:
                     judged[0, n] += 1
                     judged[1, n] += right
@@ -138,9 +140,9 @@ def advance(
 
 
 @compiled
-def best_copies(requests: Any, known: Chances, slots: Any, caps: Any) -> tuple[Any, Any, Any]:
+def best_copies(guessed: Any, known: Chances, slots: Any, caps: Any) -> tuple[Any, Any, Any]:
     """For each request, the copy that is worth most: its tokens, their chances, and its source."""
-    _, _, guesses, cells = requests
+    guesses, cells = guessed[0], guessed[1]
     width = guesses.shape[2]
     tokens = np.full((len(slots), width), NO_TOKEN, dtype=np.int32)
     chances = np.zeros((len(slots), width), dtype=np.float32)
@@ -164,11 +166,11 @@ def best_copies(requests: Any, known: Chances, slots: Any, caps: Any) -> tuple[A
 
 @compiled
 def merge(
-    requests: Any, known: Chances, slots: Any, caps: Any, drafted: Any, sure: Any, copies: Any
+    guessed: Any, known: Chances, slots: Any, caps: Any, drafted: Any, sure: Any, copies: Any
 ) -> None:
     """Put the drafter's tokens in the place of each copy that is worth less. Where the two agree,
     a token has the better of their chances, and a copy carries on where the drafter stopped."""
-    _, _, guesses, cells = requests
+    guesses, cells = guessed[0], guessed[1]
     tokens, chances, sources = copies
     own = np.empty(tokens.shape[1], dtype=np.float32)
     for n, slot in enumerate(slots):

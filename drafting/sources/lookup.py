@@ -43,14 +43,16 @@ def lead_in(prompt: Sequence[int]) -> list[int]:
 class Lookup:
     def __init__(self, shape: Shape, mirrored: bool = False) -> None:
         self.shape, self.store = shape, Store(shape.sizes, mirrored)
-        self.chances: Chances = PRIOR.copy()
-        self._learned = self.chances, np.zeros((2, len(PRIOR)), dtype=np.float32)
+        # Few arrays, since passing one to compiled code takes longer than a lookup.
+        self._learned = np.stack([PRIOR, 0 * PRIOR, 0 * PRIOR])
+        self.chances: Chances = self._learned[0]
         self.slots: dict[str, int] = {}
         self._free = list(range(shape.requests))[::-1]
         self._texts = np.zeros((shape.requests, shape.context_tokens), dtype=np.int32)
         self.rows = np.zeros((shape.requests, FIELDS), dtype=np.int64)
-        self._guesses = np.full((shape.requests, len(SOURCES), shape.width), NO_TOKEN, np.int32)
-        self._requests = self._texts, self.rows, self._guesses, np.zeros_like(self._guesses)
+        guesses = shape.requests, len(SOURCES), shape.width
+        self._guessed = np.full((2, *guesses), NO_TOKEN, np.int32)  # tokens, and their cells
+        self._requests = self._texts, self.rows, self._guessed
         self._parts = tuple(self.store.parts)
         self._unread: dict[int, Sequence[int]] = {}
         self._serials = itertools.count(1)
@@ -85,7 +87,7 @@ class Lookup:
             )
             offset = self.store.add(predictor, np.concatenate([start, prediction])) - prompt
         self.rows[slot] = length, length, key, owner, predictor, offset, max_k, last
-        self._guesses[slot] = NO_TOKEN
+        self._guessed[0, slot] = NO_TOKEN
         if key:
             self._unread[slot] = tokens
             self._read(slot, LONGEST_MATCH)
@@ -122,11 +124,10 @@ class Lookup:
     def advance(self, batch: Any, made: Sequence[Sequence[int]]) -> Any:
         """Take in each request's new tokens. Returns how many tokens of the drafter's last draft
         they judged, and how many of those were right: [2, request]."""
-        counts = np.fromiter(map(len, made), np.int64, len(made))
-        new = np.fromiter(itertools.chain.from_iterable(made), np.int32)
+        new = np.fromiter(itertools.chain(map(len, made), *made), np.int32)
         vocab = self.shape.vocab_size
         judged, written = copies.advance(
-            self._parts, self._requests, self._learned, vocab, batch, counts, new
+            self._parts, self._requests, self._learned, vocab, batch, new
         )
         self.store.wrote(written)
         return judged
@@ -138,7 +139,7 @@ class Lookup:
         return np.minimum(caps, rows[:, LAST] - rows[:, LENGTH] - 1) if to_the_end else caps
 
     def copies(self, batch: Any, caps: Any) -> Drafts:
-        return Drafts(*copies.best_copies(self._requests, self.chances, batch, caps))
+        return Drafts(*copies.best_copies(self._guessed, self.chances, batch, caps))
 
     def note_drafter(self, batch: Any, drafted: Tokens) -> None:
         """Its tokens, where a device has already made the choice."""
@@ -148,4 +149,4 @@ class Lookup:
 
     def merge(self, batch: Any, caps: Any, drafts: Drafts, drafted: Tokens, sure: Chances) -> None:
         """Let the drafter's tokens compete with `drafts`. `sure` is NaN where it is unknown."""
-        copies.merge(self._requests, self.chances, batch, caps, drafted, sure, tuple(drafts))
+        copies.merge(self._guessed, self.chances, batch, caps, drafted, sure, tuple(drafts))

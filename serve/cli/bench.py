@@ -21,6 +21,8 @@ from serve.bench.results import Results, read_results, write_results
 from serve.cli.check import check_file
 from serve.cli.shared.output import err, out, say
 
+_POSITIONS_SHOWN = 15
+
 
 @dataclass(frozen=True)
 class Peers:
@@ -139,7 +141,7 @@ def results_table(results: Results) -> Table:
                 f"{row.ttft_ms:,.0f}",
                 f"{row.time_per_token_ms:,.1f}",
                 f"{row.tally.mean_accepted_length:.2f}" if shares else "",
-                " ".join(f"{100 * share:.0f}" for share in shares),
+                " ".join(f"{100 * share:.0f}" for share in shares[:_POSITIONS_SHOWN]),
             )
         table.add_section()
     return table

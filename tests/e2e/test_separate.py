@@ -23,10 +23,10 @@ def stream_through(server, fault, expected):
 
 
 def drafts_flow(server):
-    before = server.status()["accepted_tokens"]
+    before = server.status()["first_drafts"]["accepted_tokens"]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda _: server.complete("Hi", 200), range(3)))
-    return server.status()["accepted_tokens"] > before
+    return server.status()["first_drafts"]["accepted_tokens"] > before
 
 
 def drafters(server):

@@ -6,7 +6,7 @@ import numpy as np
 
 from drafting.engine.options import TALLY_HEADER
 from drafting.engine.scheduling.wishes import Wishes
-from tests.unit.simulation import flat_prices
+from drafting.prices import Prices
 
 SALT, GRAMMAR = "ours", "[a-m]{60}"
 
@@ -46,7 +46,7 @@ def edited(answer):
 
 def every_source(engine, plan, prompts, answers):
     """`answers` are already in the history of `SALT`."""
-    plan.prices, plan.largest_k = flat_prices(token=0.001, drafter_pass=0.01), 4
+    plan.prices, plan.largest_k = Prices.flat(token=0.001, drafter_pass=0.01), 4
     engine.engine_core.engine_core.scheduler.exchange(plan)
     first = {
         "history": (prompts[0], 48, SALT, Wishes()),

@@ -142,6 +142,7 @@ def main(args, runner, samples=0):
     result |= {
         "vllm_version": sys.modules["vllm"].__version__,
         "verified_k": Counter(max(step.drafted) for step in steps if step.drafted),
+        "first_drafts": astuple(Totals.of(steps).first_drafts),
         "prefill_steps": sum(step.prefill_tokens > 0 for step in steps),
         "preemptions": metrics["num_preemptions"].value,
     }

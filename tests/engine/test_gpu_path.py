@@ -30,10 +30,10 @@ from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.versions import release, vllm_release
 from drafting.engine.workers.gpu import GpuWorker
 from drafting.engine.workers.widening import widening
+from drafting.prices import Prices
 from drafting.sources.history import LONGEST_ANSWER, Answer
 from serve.config import Config
 from tests.tiny import args_for
-from tests.unit.simulation import flat_prices
 
 GRAPH_PATCHES = (GRAPH_DISPATCH, GRAPH_BATCH_SIZES)
 
@@ -305,7 +305,7 @@ def test_drafts_that_were_cut_are_not_counted(models):
 @pytest.mark.parametrize(("token_price", "width"), [(0.01, 31), (100, 3)])
 def test_a_batch_that_copies_is_widened_alike_as_far_as_that_pays(models, token_price, width):
     pipeline = Pipeline(models, [3])
-    pipeline.plan.prices = flat_prices(token_price, drafter_pass=0.1)
+    pipeline.plan.prices = Prices.flat(token_price, drafter_pass=0.1)
     pipeline.add("99")  # every token that it makes is a 7, and so is every copy
     pipeline.add("98")
     steps = pipeline.run(12)[1:]

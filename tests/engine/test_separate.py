@@ -43,7 +43,9 @@ class Target:
         torch.set_num_threads(1)
         torch._dynamo.config.disable = True
         with patch.dict(os.environ):
-            self.engine = scenario.start(args_for(models, "separate"), "V1")
+            args = args_for(models, "separate")
+            args["drafter"]["lookup"] = {"enabled": False}  # so that every draft is a drafter's
+            self.engine = scenario.start(args, "V1")
         self.scheduler = self.engine.engine_core.engine_core.scheduler
         self.remote, self.endpoints, self.drafted, self.names = self.scheduler.remote, [], 0, 0
 

@@ -5,8 +5,6 @@ from collections import Counter
 import numpy as np
 
 from drafting import Step
-from drafting.plan import BATCH_GRID
-from drafting.prices import TOKEN_GRID, Prices
 
 
 def compute_bound(k, batch):
@@ -36,9 +34,3 @@ class World:
             tuner.observe(made)
             used.update(step.k for step in made)
         return used
-
-
-def flat_prices(token, drafter_pass=0.0):
-    """A step takes a second, and so much more for each further token and each pass."""
-    free, passes = (0.0,) * len(BATCH_GRID), (drafter_pass,) * len(BATCH_GRID)
-    return Prices(tuple(1 + token * (n - 1) for n in TOKEN_GRID), free, free, passes)

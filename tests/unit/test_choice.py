@@ -8,11 +8,11 @@ from drafting.counts import Tokens, Totals
 from drafting.fleet.messages import Pin, Replica, Settings
 from drafting.fleet.tuners import Tuners
 from drafting.fleet.windows import Ledger
+from drafting.prices import Prices
 from drafting.sources import CONTEXT, DRAFTER, HISTORY
 from drafting.sources.choice import lengths_that_pay, width_that_pays
 from drafting.sources.chooser import Chooser
 from drafting.step import Mix, Score
-from tests.unit.simulation import flat_prices
 from tests.unit.test_lookup import TEXT, new_lookup
 
 SURVIVAL = np.array([[0.95] * 8, [0.5] * 8, [0.0] * 8]).cumprod(axis=1)
@@ -22,17 +22,17 @@ SURVIVAL = np.array([[0.95] * 8, [0.5] * 8, [0.0] * 8]).cumprod(axis=1)
     ("token", "lengths", "width"), [(0.001, [8, 6, 0], 7), (0.1, [8, 1, 0], 3), (50, [0, 0, 0], 0)]
 )
 def test_dearer_tokens_shorten_the_least_likely_drafts_first(token, lengths, width):
-    prices = flat_prices(token)
+    prices = Prices.flat(token)
     assert lengths_that_pay(SURVIVAL, prices, 0, room=99).tolist() == lengths
     assert width_that_pays(SURVIVAL, prices, 0, [0, 1, 3, 7]) == width
 
 
 def test_drafts_fit_the_room_that_is_left():
-    assert lengths_that_pay(SURVIVAL, flat_prices(0.001), 0, room=5).tolist() == [5, 0, 0]
+    assert lengths_that_pay(SURVIVAL, Prices.flat(0.001), 0, room=5).tolist() == [5, 0, 0]
 
 
 def priced(k=4):
-    return Plan(Plan.fixed(k).bands, prices=flat_prices(0.02, 0.1), largest_k=7)
+    return Plan(Plan.fixed(k).bands, prices=Prices.flat(0.02, 0.1), largest_k=7)
 
 
 def begin(prompt, plan, made=(1,), k=4, **wishes):
@@ -94,7 +94,7 @@ def serve(right_in_copies, right_elsewhere, requests=12):
             begun = chooser.begin(slots, 4, plan, may_rest=True)
             share = right_in_copies if done < len(prompt) else right_elsewhere
             own = np.where(rng.random(4) < share, answer[done : done + 4], 0)[: begun.passes]
-            chooser.offer(begun, own[None])
+            chooser.offer(begun, own[None], np.full((1, len(own)), np.nan))
             length = int(chooser.lengths(begun, begun.passes, 99)[0])
             pairs = zip(begun.drafts.tokens[0, :length], answer[done:-1], strict=False)
             accepted = [*(a == b for a, b in pairs), False].index(False)

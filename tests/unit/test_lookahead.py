@@ -49,9 +49,10 @@ class Session:
         self.lookahead = Lookahead(self.toy, overlap, max_branches=4)
         assert self.ask(prompt, 3, prime=True)[0] == []
 
-    def ask(self, tokens, k, prime=False):
+    def ask(self, tokens, k, prime=False, least_chance=0.0):
         """The draft, and the steps that the target had to wait for it."""
-        self.lookahead.commit(self.sequence, Commit(0, len(self.tokens), list(tokens), prime), k, 0)
+        commit = Commit(0, len(self.tokens), list(tokens), prime)
+        self.lookahead.commit(self.sequence, commit, k, 0, least_chance)
         self.tokens += tokens
         steps = 0
         while not self.sequence.replies:
@@ -64,6 +65,16 @@ class Session:
         """The target is busy for this many of the drafter's steps."""
         for _ in range(steps):
             self.lookahead.step()
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_a_draft_ends_when_it_is_unsure_and_the_next_is_foreseen_from_there(overlap):
+    session = Session(overlap)
+    draft, steps = session.ask([40], 7, least_chance=0.6)
+    assert (draft, steps) == (greedy(session.tokens, 2), 2)
+    session.verify()
+    after, steps = session.ask(greedy(session.tokens, 3), 7, least_chance=0.6)
+    assert (after, steps) == (greedy(session.tokens, 7 if overlap else 2), 0 if overlap else 2)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ class VllmGenerator:
         self._engine = LLMEngine.from_engine_args(
             EngineArgs.from_cli_args(Arguments().parse(options))
         )
-        self._guesses = _GUESSES if overlap else None
+        self._guesses = _GUESSES if overlap else 0  # beside the drafted token
         self.max_length: int = self._engine.model_config.max_model_len
         self.vocab_size: int = self._engine.model_config.get_vocab_size()
 

@@ -9,8 +9,13 @@ from vllm.v1.outputs import DraftTokenIds
 from drafting.engine.patches.apply import Patch
 from drafting.engine.scheduling.sourced import SourcedScheduler, costing_only_speed
 from drafting.engine.versions import SUPPORTED
+from drafting.engine.workers.deferred import Drafted
 from drafting.sources import NO_TOKEN
 from drafting.sources.chooser import Round
+
+
+def _table(rows: dict[str, list[Any]], names: list[str], width: int, blank: float) -> Any:
+    return np.array([(rows.get(name, []) + [blank] * width)[:width] for name in names])
 
 
 class HostScheduler(SourcedScheduler):
@@ -23,23 +28,26 @@ class HostScheduler(SourcedScheduler):
         return [name for name in running if not self.requests[name].is_prefill_chunk]
 
     def hand_over(
-        self, names: list[str], begun: Round, drafted: dict[str, list[int]], sure: Any = None
+        self,
+        names: list[str],
+        begun: Round,
+        drafted: dict[str, list[int]],
+        sure: dict[str, list[float]],
     ) -> None:
         """Give vLLM the best draft of each request, as far as it pays."""
         passes = max(map(len, drafted.values()), default=0)
         if passes:
-            rows = (drafted.get(name, []) for name in names)
-            table = np.array([row + [NO_TOKEN] * (passes - len(row)) for row in rows])
-            self.chooser.offer(begun, table, sure)
+            tokens = _table(drafted, names, passes, NO_TOKEN)
+            self.chooser.offer(begun, tokens, _table(sure, names, passes, np.nan))
         lengths, width = self._lengths(begun, passes)
         drafts = [row[:n].tolist() for row, n in zip(begun.drafts.tokens, lengths, strict=True)]
         super().update_draft_token_ids(DraftTokenIds(names, drafts))  # it heeds grammars
         for name, source in zip(names, begun.drafts.sources.tolist(), strict=True):
             if name in self.lookup.slots:
-                tokens = self.requests[name].spec_token_ids
-                self.offered[name] = source, len(tokens)
+                draft = self.requests[name].spec_token_ids
+                self.offered[name] = source, len(draft)
                 if not self.requests[name].use_structured_output:
-                    tokens += [self.sourcing.filler] * (width - len(tokens))
+                    draft += [self.sourcing.filler] * (width - len(draft))
 
     def _lengths(self, begun: Round, passes: int) -> tuple[Any, int]:
         """Also the length to pad to, where only drafts of one length have a full graph."""
@@ -74,12 +82,14 @@ class ColocatedScheduler(HostScheduler):
             stops = speculation.method != "ngram" and not speculation.parallel_drafting
             slots, plan = self.lookup.batch(names), self.recorder.plan
             begun = self.chooser.begin(slots, self.k, plan, not prompts, stops)
-            drafted, sure, passes, began = {}, None, 0, time.perf_counter()
+            found: Drafted = 0, {}, {}
+            began = time.perf_counter()
             if self.sourcing.has_drafter:
                 # It reads a prompt along with the target, whatever is drafted.
                 most = max(begun.passes, min(self.k, prompts))
                 order = names, most, self.chooser.stop(begun) if stops else None
-                passes, drafted, sure = executor.collective_rpc("paceline_draft", args=order)[0]
+                found = executor.collective_rpc("paceline_draft", args=order)[0]
+            passes, drafted, sure = found
             self.recorder.drafted(passes, time.perf_counter() - began)
             if names:
                 self.asked = set(names) if begun.passes else ()

@@ -43,7 +43,9 @@ class SeparateScheduler(HostScheduler):
             self.recorder.waited_for_drafters(self._waited, self.remote.stalls - stalls)
         with costing_only_speed("choose drafts"):
             if begun:
-                self.hand_over(*begun, drafts)
+                self.hand_over(*begun, drafts, self.remote.confidences)
+            if drafts:
+                self._passes = max(map(len, drafts.values()))
         output = super().schedule(*args, **kwargs)
         with costing_only_speed("pass prompts to its drafters"):
             self.remote.release(output.preempted_req_ids or ())
@@ -61,7 +63,8 @@ class SeparateScheduler(HostScheduler):
     def _ask(self, names: list[str]) -> None:
         begun = self.chooser.begin(self.lookup.batch(names), self.k, self.recorder.plan, True)
         self._begun = (names, begun) if names else None
-        asked = self.remote.ask(begun.passes, {n: self.requests[n].all_token_ids for n in names})
+        texts, stop = {n: self.requests[n].all_token_ids for n in names}, self.chooser.stop(begun)
+        asked = self.remote.ask(begun.passes, texts, stop.least_chance if stop else 0.0)
         self._passes, self.asked = begun.passes * asked, set(names) if asked else ()
         if not asked and (begun.passes or not names):
             self.recorder.drafted_nothing()

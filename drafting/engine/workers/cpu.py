@@ -77,4 +77,4 @@ class CpuWorker(OutsideDraftWorker, CPUWorker):
             return drafted
         found = self.take_draft_token_ids()
         drafts = dict(zip(found.req_ids, found.draft_token_ids, strict=True)) if found else {}
-        return passes, {name: drafts.get(name, []) for name in names}, None
+        return passes, {name: drafts.get(name, []) for name in names}, {}

@@ -9,8 +9,8 @@ import torch
 from drafting.engine.patches.apply import override
 from drafting.sources.choice import Stop
 
-Drafted = tuple[int, dict[str, list[int]], Any]
-"""The passes made, each request's tokens, and their confidences: [request, position]."""
+Drafted = tuple[int, dict[str, list[int]], dict[str, list[float]]]
+"""The passes made, each request's tokens, and their confidences."""
 
 
 class _UnsureError(Exception):
@@ -63,6 +63,7 @@ class DeferredDrafter:
         except _UnsureError:
             pass
         if not self._made:
-            return 0, {}, None
+            return 0, {}, {}
         tokens, sure = (np.hstack(parts) for parts in zip(*self._made, strict=True))
-        return tokens.shape[1], dict(zip(names, tokens.tolist(), strict=True)), sure
+        by_name = (dict(zip(names, table.tolist(), strict=True)) for table in (tokens, sure))
+        return tokens.shape[1], next(by_name), next(by_name)

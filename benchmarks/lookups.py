@@ -76,7 +76,8 @@ def host_microseconds(batch: int, context: int, history: int) -> tuple[float, fl
     def text(length: int) -> np.ndarray:
         return phrases[rng.integers(0, len(phrases), length // 12 + 1)].ravel()[:length]
 
-    steps, lookup = 600, Lookup(Shape(batch, context + 2000, VOCAB, WIDTH))
+    steps = 20_000 // batch
+    lookup = Lookup(Shape(batch, context + 3 * steps, VOCAB, WIDTH))
     for _ in range(history // 500):
         lookup.store.add(OWNER, text(500))
     lookup.index(history)

@@ -55,7 +55,7 @@ class Chooser:
 
     @property
     def _usual_chance(self) -> float:
-        return self._right / self._tried
+        return max(self._right / self._tried, 0.01)
 
     def copy_cap(self, k: int, plan: Plan) -> int:
         free = plan.prices and self._has_drafter

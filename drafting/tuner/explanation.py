@@ -90,7 +90,7 @@ class Watch:
             )
         if self._unpaid_steps >= _STEPS_BEFORE_ADVICE:
             found.append(
-                "Speculation does not pay at any load seen, as far as the drafter goes. `method: "
-                "lookup` would free its memory, and on a GPU the time that it takes even at K=0."
+                "Speculation does not pay at any load seen. Removing the drafter, for `method: "
+                "lookup`, would free its memory, and on a GPU the time that it takes even at K=0."
             )
         return found

@@ -68,11 +68,11 @@ def describe(
         has.append(f"drafter {source} ({int8 or 'not int8'})")
         if apart:
             has.append(f"separate, overlap {'on' if apart.overlap else 'off'}")
-        if k is None and drafter.copy_tokens:
-            has.append(f"lookups, history {drafter.lookup.history}")
         lengths = [k] if k else config.lengths if config.autotune.enabled else [drafter.max_k]
         choice = "/".join(map(str, lengths))
         has.append(f"K tuned among {choice}" if len(lengths) > 1 else f"K fixed at {choice}")
+        if k is None and drafter.copy_tokens:
+            has.append(f"lookups, history {drafter.lookup.history}")
     else:
         has.append("no drafter")
     if k is None and eager and config.accelerator.is_cpu:

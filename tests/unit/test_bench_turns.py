@@ -1,5 +1,6 @@
 """The decisions of a comparison, and its handling of processes."""
 
+import json
 import math
 import sys
 from collections import Counter
@@ -130,6 +131,16 @@ def test_each_arm_states_what_it_has(tmp_path, monkeypatch, dtype, flags, told):
     assert "recorded drafter passes" in ours
     assert any("16-bit weights" in text for text in ours) == (told != "int8")
     assert not any("16-bit" in text or "recorded" in text for text in fixed)
+
+
+def test_an_ngram_peer_has_neither_the_configs_drafter_nor_its_lookups(tmp_path):
+    (app,) = config_file(tmp_path, "float32").apps
+    peer = arms.plain(app, 11, {}, ngram=True)
+    assert peer.name == "vLLM n-gram K=11"
+    speculation = json.loads(peer.launch().command[-1])["speculative_config"]
+    assert (speculation["method"], speculation["num_speculative_tokens"]) == ("ngram", 11)
+    assert "model" not in speculation
+    assert "lookups, history salted" in set(arms.paceline(tmp_path, app).has) - set(peer.has)
 
 
 def test_peer_args_reach_plain_vllm(tmp_path):

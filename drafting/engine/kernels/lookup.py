@@ -68,7 +68,7 @@ def _worth(chance):
 def choose_drafts(
     out,  # [request, WIDTH]
     notes,  # [slot, 2 + K]
-    all_tokens,  # [slot, CONTEXT_TOKENS]
+    all_tokens,  # [slot, context_tokens]
     lengths,  # [slot]
     slot_of,  # [request]
     rows,  # [request, FIELDS]
@@ -82,10 +82,10 @@ def choose_drafts(
     tables,
     copy_tokens,
     passes,
-    CONTEXT_TOKENS: tl.constexpr,
-    STORED_TOKENS: tl.constexpr,
-    HISTORY_SLOTS: tl.constexpr,
-    REQUEST_SLOTS: tl.constexpr,
+    context_tokens: tl.constexpr,
+    stored_tokens: tl.constexpr,
+    history_slots: tl.constexpr,
+    request_slots: tl.constexpr,
     VOCAB: tl.constexpr,
     FILLER: tl.constexpr,
     K: tl.constexpr,
@@ -94,8 +94,8 @@ def choose_drafts(
 ):
     request = tl.program_id(0)
     slot, row = tl.load(slot_of + request).to(tl.int64), rows + request * _FIELDS
-    text = all_tokens + slot * CONTEXT_TOKENS
-    end = tl.minimum(tl.load(lengths + slot).to(tl.int64), CONTEXT_TOKENS)
+    text = all_tokens + slot * context_tokens
+    end = tl.minimum(tl.load(lengths + slot).to(tl.int64), context_tokens)
     floor = tl.minimum(tl.load(row + _FLOOR), end)
     known, max_k, zero = end - floor, tl.load(row + _MAX_K), end * 0
     back, lane = tl.arange(0, _LONGEST), tl.arange(0, LANES)
@@ -107,27 +107,27 @@ def choose_drafts(
         if source == _CONTEXT:
             key = tl.load(row + _KEY)
             place, match, evidence = _find(
-                tail, known, tables, request_table, REQUEST_SLOTS, key, text, floor, end, owners, 0
+                tail, known, tables, request_table, request_slots, key, text, floor, end, owners, 0
             )
             period = tl.maximum(end - place, 1)
             copy = tl.load(text + place + lane % period, (lane >= 0) & (place >= 0), other=-1)
         else:
             key = tl.load(row + (_OWNER if source == _HISTORY else _PREDICTOR))
             table = history_table if source == _HISTORY else request_table
-            slots = zero + (HISTORY_SLOTS if source == _HISTORY else REQUEST_SLOTS)
+            slots = zero + (history_slots if source == _HISTORY else request_slots)
             place, match, evidence = _find(
-                tail, known, tables, table, slots, key, texts, zero, STORED_TOKENS, owners, 1
+                tail, known, tables, table, slots, key, texts, zero, stored_tokens, owners, 1
             )
             if source == _PREDICTION:
                 kept = end + tl.load(row + _OFFSET)
-                keeps = (key != 0) & (kept >= 0) & (kept < STORED_TOKENS)
+                keeps = (key != 0) & (kept >= 0) & (kept < stored_tokens)
                 keeps = keeps & (tl.load(owners + kept // _BLOCK, keeps, other=0) == key)
                 keeps = keeps & (tl.load(texts + kept, keeps, other=-1) != -1)
                 length = _match(tail, texts, kept, tl.where(keeps, tl.minimum(known, kept), 0))
                 keeps = keeps & (length >= match)
                 place, match = tl.where(keeps, kept, place), tl.where(keeps, length, match)
                 evidence = tl.where(keeps, zero, evidence)
-            inside = (place >= 0) & (place + lane < STORED_TOKENS)
+            inside = (place >= 0) & (place + lane < stored_tokens)
             copy = tl.load(texts + place + lane, inside, other=-1)
         ends = (copy < 0) | (copy >= VOCAB) | (lane >= tl.minimum(max_k, copy_tokens))
         live = lane < tl.min(tl.where(ends, lane, LANES))
@@ -160,10 +160,10 @@ def choose_drafts(
 def constants(shape, k, filler):
     stored, _, history_slots, request_slots = shape.sizes.parts
     return {
-        "CONTEXT_TOKENS": shape.context_tokens,
-        "STORED_TOKENS": stored,
-        "HISTORY_SLOTS": history_slots,
-        "REQUEST_SLOTS": request_slots,
+        "context_tokens": shape.context_tokens,
+        "stored_tokens": stored,
+        "history_slots": history_slots,
+        "request_slots": request_slots,
         "VOCAB": shape.vocab_size,
         "FILLER": filler,
         "K": k,

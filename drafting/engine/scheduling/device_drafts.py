@@ -5,9 +5,9 @@ the chances are kept here and copied there, and the width of a step is a forecas
 """
 
 from collections import deque
+from itertools import compress
 from typing import Any
 
-import numpy as np
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from drafting.engine.device_messages import Orders
@@ -85,7 +85,7 @@ class DeviceScheduler(SourcedScheduler):
             for name in result.req_ids
         ]
         if (notes := getattr(result, "notes", None)) is not None and any(known):
-            names, notes = np.array(result.req_ids)[known].tolist(), notes[known]
+            names, notes = list(compress(result.req_ids, known)), notes[known]
             self.offered.update(zip(names, map(tuple, notes[:, :2].tolist()), strict=True))
             self.lookup.note_drafter(self.lookup.batch(names), notes[:, 2:])
             self.asked = {

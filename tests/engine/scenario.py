@@ -95,6 +95,10 @@ def start(args, runner):
     from drafting.engine.arguments import Arguments
 
     INSPECT_MODELS_HERE.apply()
+    # vLLM's CPU platform looks into every loaded module, and trips over this part of numba. A
+    # server loads numba later, but other tests of this process may have done so already.
+    if llvm := sys.modules.get("llvmlite.binding.ffi"):
+        llvm.lib._fntab["__dict__"] = {}
     if runner == "async":
         allow_async_scheduling()
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(Arguments().parse(options)))

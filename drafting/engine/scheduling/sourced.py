@@ -133,9 +133,9 @@ class SourcedScheduler(PacedScheduler):
             count_only(real, scheduled, result)
 
     def make_spec_decoding_stats(self, stats: Any, *args: Any, **kwargs: Any) -> Any:
-        """vLLM 0.32 would count a draft that is all padding as a draft."""
-        padding = (kwargs.get("num_invalid_spec_tokens") or {}).get(kwargs.get("request_id"))
-        if padding and padding == kwargs["num_draft_tokens"]:
+        """vLLM would count a draft that is all padding as a draft."""
+        padding = (kwargs.get("num_invalid_spec_tokens") or {}).get(kwargs.get("request_id"), 0)
+        if kwargs.get("num_draft_tokens") == padding:
             return stats
         return super().make_spec_decoding_stats(stats, *args, **kwargs)
 

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ray.serve")
 
-_SECONDS, _BUSY_SECONDS = 1.5, 0.2
+# Each swap wakes three processes, which on a CPU stalls the model.
+SWAP_SECONDS, _BUSY_SECONDS = 5.0, 0.2
 
 
 async def share_history(engine: "Engine", replica: str) -> None:
@@ -28,4 +29,4 @@ async def share_history(engine: "Engine", replica: str) -> None:
             pass  # the control loop says so
         except Exception as error:
             logger.warning("Paceline could not share its history: %s", type(error).__name__)
-        await asyncio.sleep(_BUSY_SECONDS if theirs or is_full(ours) else _SECONDS)
+        await asyncio.sleep(_BUSY_SECONDS if theirs or is_full(ours) else SWAP_SECONDS)

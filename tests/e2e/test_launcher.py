@@ -13,6 +13,7 @@ import pytest
 
 from drafting.engine.cpu.environment import usable_cores
 from serve.bench.ports import free_port
+from serve.deployments.history_loop import SWAP_SECONDS
 from tests.servers import (
     HANG_SECONDS,
     eventually,
@@ -26,12 +27,12 @@ from tests.tiny import args_for
 
 def one_drafts_from_the_others_answer(server):
     body, seen = {"ignore_eos": True, "cache_salt": uuid.uuid4().hex}, []
-    for _ in range(3):
+    for wait in (2 * SWAP_SECONDS + 1, 4, 0):  # for both replicas to swap, and then for metrics
         samples = server.samples()
         seen.append({(s.name, *s.labels.values()): s.value for s in samples if s.value})
-        if len(seen) < 3:
+        if wait:
             server.complete("Hello", 40, extra_body=body)
-            time.sleep(4)
+            time.sleep(wait)
 
     def risen(turn, *words):
         keys = (key for key, value in seen[turn + 1].items() if value > seen[turn].get(key, 0))

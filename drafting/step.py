@@ -8,7 +8,7 @@ MAX_K = 64
 _LEAST_SECONDS, _MOST_SECONDS = 1e-7, 1e6
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)  # with slots, this and `Mix` would be pickled in Python, and slowly
 class Score:
     """How the drafter's tokens compared with the target's, whichever draft was verified."""
 
@@ -22,7 +22,7 @@ class Score:
     """Those in which its first token would have been right, by a sample."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Mix:
     """What a step whose drafts were chosen among sources did, in the place of K of everything."""
 

@@ -38,12 +38,12 @@ class Ledger:
         if not steps:
             return
         waited, tokens = defaultdict[int, float](float), defaultdict[int, int](int)
-        for step in steps:
+        for step in (step for step in steps if not step.prefill_tokens):
             rounds = step.accepted
             if step.mix and HISTORY in step.mix.sources:
                 pairs = zip(step.accepted, step.mix.sources, strict=True)
                 rounds = [accepted for accepted, source in pairs if source != HISTORY]
-            if len(rounds) and not step.prefill_tokens:
+            if len(rounds):
                 waited[band := band_of(len(step.accepted))] += step.seconds * len(rounds)
                 tokens[band] += len(rounds) + sum(rounds)
         times = {band: 1000 * waited[band] / tokens[band] for band in waited}

@@ -86,7 +86,7 @@ class ColocatedScheduler(HostScheduler):
             began = time.perf_counter()
             if self.sourcing.has_drafter:
                 # It reads a prompt along with the target, whatever is drafted.
-                most = max(begun.passes, min(self.k, prompts))
+                most = max(begun.passes, min(self.k, int(prompts)))
                 order = names, most, self.chooser.stop(begun) if stops else None
                 found = executor.collective_rpc("paceline_draft", args=order)[0]
             passes, drafted, sure = found

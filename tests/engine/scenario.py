@@ -13,6 +13,7 @@ from collections import Counter
 from dataclasses import astuple
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from drafting import Plan
@@ -24,6 +25,7 @@ from drafting.engine.drafter.process import DrafterProcess
 from drafting.engine.options import paceline_options
 from drafting.engine.patches.apply import override
 from drafting.engine.versions import release, vllm_release
+from drafting.step import Mix
 from serve.config import Config
 from tests.engine.interpreter import interpret_triton, interpreted_path
 from tests.engine.mixed_sources import SALT, every_source
@@ -141,6 +143,8 @@ def main(args, runner, samples=0):
     steps = scheduler.exchange(None)
     result["mixed"] = every_source(engine, Restless.fixed(0), prompts(), result["tokens"])
     mixed_steps = scheduler.exchange(None)
+    mixes = [step.mix for step in steps + mixed_steps]  # a replica refuses a field of another type
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(mixes), type=list[Mix | None]) == mixes
     overall = Totals.of(steps + mixed_steps).overall
     metrics = {metric.name.removeprefix("vllm:"): metric for metric in engine.get_metrics()}
     result |= {

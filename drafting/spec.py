@@ -93,5 +93,12 @@ class EngineSpec:
         return next((key for key, holds in reasons.items() if holds), None)
 
     @property
+    def least_tokens_a_step(self) -> int:
+        """Under LoRA and speculation, vLLM wants room for a full batch with all its drafts."""
+        if not self.speculation or not self.engine_args.get("enable_lora"):
+            return 0
+        return self.max_num_seqs * (self.speculation.max_k + 1)
+
+    @property
     def max_num_seqs(self) -> int:
         return self.whole_number("max_num_seqs", 128 if self.on_cpu else 256)

@@ -32,16 +32,24 @@ SHAPE = {
     "eos_token_id": END,
 }
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+# The tokens with which the model "agent" answers every chat. No two may be alike.
+SCRIPT = (
+    *("<think>", "Two", " towns", ", two", " calls.", "</think>", "I shall", " look", " now."),
+    *("<tool_call>", '\n{"name', '": "weather', '", "arguments', '": {"town', '": "Oslo', '"}}\n'),
+    *("</tool_call>", "\n<tool", "_call>\n", '{"name": ', '"weather", ', '"arguments": '),
+    *('{"town": ', '"Ro', 'me"', "}}\n</", "tool_call>"),
+)
 
 
-def write_tokenizer(folder, letters=string.ascii_lowercase):
+def write_tokenizer(folder, letters=string.ascii_lowercase, script=()):
     """Printable ASCII and pairs of letters, so that any output is text."""
     singles = [*map(chr, range(33, 127)), "Ġ", "Ċ"]
-    merges = list(itertools.product(letters, repeat=2))[: END - len(singles)]
+    merges = list(itertools.product(letters, repeat=2))[: END - len(singles) - len(script)]
     vocab = {token: n for n, token in enumerate(singles + ["".join(pair) for pair in merges])}
     tokenizer = Tokenizer(models.BPE(vocab, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens(list(script))
     tokenizer.add_special_tokens(["<end>", "<mask>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {
@@ -249,6 +257,30 @@ class Workshop:
         )
         self.save("hybrid", "Qwen3_5ForCausalLM", config, weights)
 
+    def agent(self):
+        """After the colon that ends a chat's prompt, each token of `SCRIPT` leads to the next."""
+        head, script = self.head.copy(), list(range(END - len(SCRIPT), END))
+        head[[*script, END]] = self.embedding[[ord(":") - 33, *script]] / 4
+        self.qwen3("agent", layers=4, **{"lm_head.weight": head})
+        write_tokenizer(self.root / "agent", script=SCRIPT)
+
+    def adapter(self, name, *embeddings):
+        """LoRA for any target of four layers. It changes the text, and leaves most drafts right."""
+        rank, weights = 4, {}
+        for layer in range(4):
+            module = f"model.layers.{layer}.mlp.down_proj"
+            weights[f"{module}.lora_A.weight"] = self.matrix(rows=rank)
+            weights[f"{module}.lora_B.weight"] = self.matrix(0.2, columns=rank)
+        if embeddings:
+            weights["lm_head.lora_A.weight"] = self.matrix(rows=rank)
+            weights["lm_head.lora_B.weight"] = self.matrix(0.5, VOCAB, rank)
+        folder = self.root / name
+        folder.mkdir()
+        config = {"r": rank, "lora_alpha": rank, "target_modules": ["down_proj", *embeddings]}
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+        tensors = {key: value.astype(np.float32) for key, value in weights.items()}
+        save_file(under("base_model.model.", tensors), folder / "adapter_model.safetensors")
+
 
 def build(root):
     shop = Workshop(root)
@@ -258,12 +290,16 @@ def build(root):
     for make in (shop.eagle3, shop.dflash, shop.dspark, shop.mimo, shop.gemma4, shop.hybrid):
         make()
     shop.one_head()
+    shop.adapter("adapter")
+    shop.adapter("head-adapter", "lm_head")
+    shop.agent()
 
 
 # For each way of drafting: the target's folder, the method and the drafter's folder.
 PAIRS = {
     "draft_model": ("target", "draft_model", "small"),
     "itself": ("target", "draft_model", "target"),
+    "agent": ("agent", "draft_model", "agent"),
     "separate": ("target", "draft_model", "small"),
     "ngram": ("target", "ngram", None),
     "lookup": ("target", "lookup", None),

@@ -21,6 +21,8 @@ TALLY_HEADER = "paceline"
 OUTSIDE_METHOD = "paceline_outside"
 SCHEDULER = "drafting.engine.scheduling.factory.create_scheduler"
 _CPU_WORKER = "drafting.engine.workers.cpu.CpuWorker"
+_DEFAULT_TOKENS_A_STEP = {True: 2048, False: 8192}
+"""The least that vLLM chooses for `max_num_batched_tokens`, on a CPU and on a server's GPU."""
 
 _HTTP = "Ray Serve does the listening; set it under the top-level http_options"
 OWNED_OPTIONS = {
@@ -54,6 +56,8 @@ def plain_options(spec: EngineSpec, k: int) -> dict[str, Any]:
     }
     if spec.stages > 1:
         options.setdefault("pipeline_parallel_size", spec.stages)
+    if spec.least_tokens_a_step > _DEFAULT_TOKENS_A_STEP[spec.on_cpu]:
+        options.setdefault("max_num_batched_tokens", spec.least_tokens_a_step)
     if spec.speculation and k:
         drafter = spec.speculation
         options["speculative_config"] = {

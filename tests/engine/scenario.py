@@ -6,6 +6,7 @@ A process for each scenario, since vLLM picks its model runner as it loads.
 import itertools
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 import time
@@ -22,7 +23,7 @@ from drafting.engine.cpu.environment import cpu_environment, usable_cores
 from drafting.engine.cpu.preload import INSPECT_MODELS_HERE
 from drafting.engine.cpu.setup import CpuShare
 from drafting.engine.drafter.process import DrafterProcess
-from drafting.engine.options import paceline_options
+from drafting.engine.options import paceline_options, plain_options
 from drafting.engine.patches.apply import override
 from drafting.engine.versions import release, vllm_release
 from drafting.step import Mix
@@ -33,6 +34,7 @@ from tests.servers import HANG_SECONDS
 
 ROOT = Path(__file__).parents[2]
 RESULT = "RESULT "
+TOP_K_MODULE = "vllm.v1.sample.ops.topk_topp_sampler"
 K_CYCLE = (4, 0, 2, 3, 0, 0, 1, 4, 3)
 # A cache too small for all four requests, and a token budget smaller than most prompts.
 CRAMPED = {
@@ -83,9 +85,9 @@ def allow_async_scheduling():
     override(type(current_platform), "check_and_update_config", keeping_it)
 
 
-def start(args, runner):
+def start(args, runner, plain=False):
     spec = Config.model_validate(args).engine_spec()
-    options = paceline_options(spec)
+    options = plain_options(spec, 0) if plain else paceline_options(spec)
     cores = usable_cores()[: spec.devices]
     os.environ.update(cpu_environment(options, os.environ, cores, spec.devices))
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -97,6 +99,8 @@ def start(args, runner):
     from drafting.engine.arguments import Arguments
 
     INSPECT_MODELS_HERE.apply()
+    if runner != "V1":  # the interpreter cannot run the kernel of top_k and top_p
+        override(pkgutil.resolve_name(TOP_K_MODULE), "HAS_TRITON", lambda _: False)
     # vLLM's CPU platform looks into every loaded module, and trips over this part of numba. A
     # server loads numba later, but other tests of this process may have done so already.
     if llvm := sys.modules.get("llvmlite.binding.ffi"):
@@ -123,7 +127,8 @@ def generate(engine, requests, ids=itertools.count()):  # noqa: B008
     return [list(outputs[name].outputs[0].token_ids) for name in names]
 
 
-def main(args, runner, samples=0):
+def start_restless(args, runner):
+    """With its separate drafter, if it has one."""
     spec = Config.model_validate(args).drafter_spec()
     if not release().has_v1_runner:
         os.environ["PYTHONPATH"] = interpreted_path()  # for the drafter
@@ -137,6 +142,12 @@ def main(args, runner, samples=0):
             5  # every draft is verified, however busy the host
         )
         time.sleep(0.5)
+        scheduler.drafter_process = drafter
+    return engine, scheduler
+
+
+def main(args, runner, samples=0):
+    engine, scheduler = start_restless(args, runner)
     greedy = {"temperature": 0, "max_tokens": 48}
     result = {"tokens": generate(engine, [(prompt, greedy) for prompt in prompts()])}
 

@@ -5,6 +5,7 @@ import struct
 import pytest
 
 from drafting.engine import versions
+from drafting.engine.options import paceline_options
 from serve.config.preflight import drafting_faults
 from serve.config.validation import read_args
 from tests import tiny
@@ -36,8 +37,29 @@ def on_gpu(root, pair, max_k=4, **engine_args):
 @pytest.mark.parametrize("pair", tiny.PAIRS)
 def test_pairs_that_serve_have_no_faults(models, pair):
     assert faults(on_gpu(models, pair)) == faults(on_gpu(models, pair), "skipped") == []
-    (warning,) = faults(on_gpu(models, pair), "warning")
-    assert "`min_p` and `logit_bias`" in warning
+    assert faults(on_gpu(models, pair), "warning") == []
+
+
+@pytest.mark.parametrize(("tokens", "fits"), [(40, True), (39, False), ("1k", True)])
+def test_lora_needs_room_for_a_full_batch_of_drafts(models, tokens, fits):
+    limits = {"max_num_seqs": 8, "max_num_batched_tokens": tokens}
+    assert faults(on_gpu(models, "eagle3", **limits)) == []
+    found = faults(on_gpu(models, "eagle3", enable_lora=True, **limits))
+    assert ["max_num_batched_tokens: " in f and "raise it to 40" in f for f in found] == [True] * (
+        not fits
+    )
+
+
+@pytest.mark.parametrize(("max_k", "tokens"), [(4, None), (31, 128 * 32)])
+def test_with_lora_a_step_has_that_room_by_default(models, max_k, tokens):
+    args = tiny.args_for(models, "lookup", max_k=max_k, enable_lora=True)
+    assert faults(args) == []
+    options = paceline_options(read_args(args)[0].engine_spec())
+    assert options.get("max_num_batched_tokens") == tokens
+
+
+def test_a_users_own_worker_is_told_what_it_lacks(models):
+    assert "a seed's text" in faults(on_gpu(models, "eagle3", worker_cls="my.Worker"), "warning")[0]
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,25 @@ def speculation_faults(spec: EngineSpec) -> Iterator[Fault]:
         return Fault(key, message, "warning")
 
     vllm = release(spec.on_cpu)
-    if vllm.refuses_min_p_and_logit_bias:
-        yield warning("drafter", "under speculation, vLLM answers 400 to `min_p` and `logit_bias`")
+    if spec.engine_args.get("worker_cls"):
+        refused = ", vLLM refuses `min_p` and `logit_bias`" * vllm.refuses_min_p_and_logit_bias
+        yield warning(
+            "target.engine_args.worker_cls",
+            f"with your own worker a seed's text depends on K{refused}, and some requests can end "
+            "the engine; see docs/api.md",
+        )
+    if (least := spec.least_tokens_a_step) > spec.whole_number("max_num_batched_tokens", least):
+        yield Fault(
+            "target.engine_args.max_num_batched_tokens",
+            f"with LoRA and a drafter, vLLM needs max_num_seqs x (K+1) = {spec.max_num_seqs} x "
+            f"{drafter.max_k + 1}; raise it to {least}, or lower max_num_seqs or "
+            "drafter.num_speculative_tokens",
+        )
+    if spec.on_cpu and drafter.speculative_args.get("draft_sample_method", "greedy") != "greedy":
+        key = "drafter.speculative_args.draft_sample_method"
+        yield warning(
+            key, "on a CPU, fewer sampled drafts are accepted than greedy ones; remove it"
+        )
     if (
         vllm.name_overrides_method
         and drafter.method in ("draft_model", "mtp")

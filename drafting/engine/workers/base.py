@@ -6,7 +6,7 @@ import torch
 from vllm.v1.worker.gpu_worker import Worker
 
 from drafting.engine.patches.apply import override
-from drafting.engine.patches.min_tokens import MIN_TOKENS
+from drafting.engine.patches.named_logprobs import NAMED_LOGPROBS, NAMED_LOGPROBS_WIDTH
 from drafting.engine.sourcing import Sourcing
 from drafting.engine.versions import release
 from drafting.engine.workers.widening import widening
@@ -35,8 +35,10 @@ class OutsideDraftWorker(Worker):
             super().init_device()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        MIN_TOKENS.apply()
         super().load_model(*args, **kwargs)
+        self._verify_by_sampling()
+        if self.lora_config:
+            self._mind_adapters()
         if not (sourcing := self._sourcing):
             return
         self._copies_drafts = sourcing.is_separate and sourcing.on_v2
@@ -47,6 +49,31 @@ class OutsideDraftWorker(Worker):
             from drafting.engine.workers.device_lookup import DeviceLookup  # it needs Triton
 
             self._lookup = DeviceLookup(self.model_runner, sourcing)
+
+    def _verify_by_sampling(self) -> None:
+        """Each of these modules needs its own runner."""
+        if self.on_v1:
+            from drafting.engine.sampling.v1 import verify_by_sampling
+
+            verify_by_sampling(self.model_runner)
+        else:
+            from drafting.engine.sampling.v2 import SEEDED_VERIFICATION
+
+            for patch in (SEEDED_VERIFICATION, NAMED_LOGPROBS, NAMED_LOGPROBS_WIDTH):
+                patch.apply()
+
+    def _mind_adapters(self) -> None:
+        from drafting.engine.patches import lora
+
+        runner = self.model_runner
+        if self.device_config.device_type == "cpu":
+            for patch in (lora.LAYERS, lora.EMBEDDING, lora.HEAD):
+                patch.apply()
+        if self.on_v1:
+            lora.score_prompts_with_adapters(runner)
+        drafter = getattr(runner, "drafter" if self.on_v1 else "speculator", None)
+        if model := getattr(drafter, "model", None):
+            lora.draft_without_adapters(model)
 
     def _switch_off_ngram(self) -> None:
         """vLLM was then configured for n-gram drafting, which loads no model."""

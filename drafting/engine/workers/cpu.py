@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, with exact sampling, faster models, and a drafter that rests at K=0."""
+"""vLLM's CPU worker, with faster models and a drafter that rests at K=0."""
 
 import os
 from contextlib import nullcontext
@@ -16,7 +16,6 @@ from drafting.engine.kernels.int8 import quantize
 from drafting.engine.options import INT8_DRAFTS, IS_DRAFTER
 from drafting.engine.patches.apply import override
 from drafting.engine.patches.compiled_models import REUSE_COMPILED
-from drafting.engine.patches.cpu_sampling import EXPAND_SAMPLING, TOP_K_WITHOUT_DRAFTS
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.workers.base import OutsideDraftWorker
 from drafting.engine.workers.deferred import DeferredDrafter, Drafted
@@ -29,8 +28,7 @@ class CpuWorker(OutsideDraftWorker, CPUWorker):
     _deferred: DeferredDrafter | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        for patch in (REUSE_COMPILED, EXPAND_SAMPLING, TOP_K_WITHOUT_DRAFTS):
-            patch.apply()
+        REUSE_COMPILED.apply()
         # The compiler cannot follow that kernel.
         halved = self.model_config.enforce_eager and not self._multiplies_in_bf16
         with half_weights() if halved else nullcontext():
@@ -62,13 +60,8 @@ class CpuWorker(OutsideDraftWorker, CPUWorker):
             from drafting.engine.workers.pause import pause_at_zero  # it needs V1's modules
 
             pause_at_zero(self.model_runner)
-        if self.on_v1 and self._sourcing:
-            runner = self.model_runner
-            if thinking := runner.input_batch.thinking_budget_state_holder:
-                rows = self.scheduler_config.max_num_seqs * (self._sourcing.width + 1)
-                override(thinking, "_mask_capacity", lambda _: rows)
-            if self.speculative_config.method != "ngram":
-                self._deferred = DeferredDrafter(runner)
+        if self.on_v1 and self._sourcing and self.speculative_config.method != "ngram":
+            self._deferred = DeferredDrafter(self.model_runner)
 
     def paceline_draft(self, names: list[str], passes: int, stop: Stop | None) -> Drafted:
         """The scheduler calls this after each step, in the place of `take_draft_token_ids`."""

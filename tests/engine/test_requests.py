@@ -1,0 +1,104 @@
+"""Mixed batches of any requests, while K changes, against plain vLLM without a drafter.
+
+`BATCHES=500 pytest -m extended tests/engine/test_requests.py -k V1` makes a long run.
+"""
+
+import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.engine import mixed_requests
+from tests.engine.scenario import CRAMPED, in_a_process
+from tests.engine.test_methods import METHODS
+from tests.tiny import PAIRS, args_for
+
+OPTIONS = {
+    "": ({}, {}),
+    "lora": ({"enable_lora": True, "max_loras": 2}, {}),
+    "sampled drafts": ({}, {"draft_sample_method": "probabilistic"}),
+}
+
+
+def case(pair, runner, options="", quick=False):
+    """Triton's interpreter makes the V2 runner slow."""
+    batches = (12 if runner == "V1" else 1) * (1 if quick else 3)
+    batches = batches if quick else int(os.environ.get("BATCHES", batches))
+    marks = [pytest.mark.extended] * (not quick)
+    return pytest.param(pair, runner, options, batches, marks=marks)
+
+
+CASES = [
+    case("draft_model", "V1", quick=True),
+    case("eagle3", "async", quick=True),
+    *(case(pair, "V1") for pair in METHODS if pair != "dspark"),
+    *(case(pair, "V2") for pair in ("separate", "dflash")),
+    *(case(pair, "async") for pair in ("eagle3", "lookup")),
+    *(case(pair, "V1", "lora") for pair in ("draft_model", "eagle3", "native_mtp", "dflash")),
+    *(case(pair, "async", "lora") for pair in ("eagle3", "dflash")),
+    *(case("eagle3", runner, "sampled drafts") for runner in ("V1", "async")),
+]
+
+
+@functools.cache
+def without_a_drafter(models, target, runner, options, batches):
+    pair = next(pair for pair in PAIRS if PAIRS[pair][0] == target)
+    engine_args = mixed_requests.ENGINE_ARGS | OPTIONS[options][0]
+    if options == "lora":  # on a CPU it gives its last slot's adapter to requests that want none
+        engine_args["max_loras"] += 1
+    args = args_for(models, pair, speculate=False, **engine_args)
+    return in_a_process("mixed_requests", args=args, runner=runner, numbers=[*range(batches)])
+
+
+def with_a_drafter(models, pair, runner, options, batches):
+    engine_args, speculative_args = OPTIONS[options]
+    blocks = {"num_gpu_blocks_override": 16} if pair == "gemma4_mtp" else {}
+    args = args_for(models, pair, **CRAMPED | blocks | mixed_requests.ENGINE_ARGS | engine_args)
+    if speculative_args:
+        args["drafter"]["speculative_args"] = speculative_args
+    return in_a_process("mixed_requests", args=args, runner=runner, numbers=[*range(batches)])
+
+
+def nearly(value):
+    if isinstance(value, dict):
+        return {key: nearly(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [nearly(inner) for inner in value]
+    return pytest.approx(value, abs=2e-3) if isinstance(value, float) else value
+
+
+def check_requests(models, pair, runner, options, batches):
+    plain_runner = "V1" if runner == "V1" else "V2"
+    with ThreadPoolExecutor(1) as pool:
+        paced = pool.submit(with_a_drafter, models, pair, runner, options, batches)
+        plain = without_a_drafter(models, PAIRS[pair][0], plain_runner, options, batches)
+    paced = paced.result()
+    assert not any("refused" in got for got in plain["batches"][0])
+    for number in range(batches):
+        requests = mixed_requests.batch(number)
+        expected, rounds = plain["batches"][number], paced["batches"][number]
+        for request, wanted, *found in zip(requests, expected, *rounds, strict=True):
+            for got in found:
+                if "refused" in wanted:
+                    assert "refused" in got, (number, request)
+                elif request[1]["temperature"] and "seed" not in request[1]:
+                    assert got.keys() == wanted.keys(), (number, request)
+                    assert got["0"]["end"][0], (number, request)
+                else:
+                    assert got == nearly(wanted), (number, request)
+    drafted, accepted = paced["counts"]
+    assert 10 * batches < accepted < drafted or options == "sampled drafts"
+    assert accepted > 0
+
+
+@pytest.mark.parametrize(("pair", "runner", "options", "batches"), CASES)
+def test_each_request_gets_what_it_gets_without_a_drafter(models, pair, runner, options, batches):
+    check_requests(models, pair, runner, options, batches)
+
+
+def test_requests_draw_on_every_sampling_parameter():
+    from vllm import SamplingParams
+
+    public = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
+    assert public == mixed_requests.FIELDS.keys()

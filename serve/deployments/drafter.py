@@ -14,6 +14,7 @@ from drafting.fleet.status import DrafterStatus
 from serve.config import Config
 from serve.deployments.autotuner_client import AutotunerClient, AutotunerUnreachableError
 from serve.deployments.cpu_slots import claim_cpu_share
+from serve.deployments.health import StallDetector
 from serve.deployments.startup import one_start_at_a_time, starting
 
 _REPORT_SECONDS = 0.7
@@ -34,6 +35,7 @@ class Drafter:
                     return DrafterProcess(spec, context.replica_tag, host, share)
 
             self._drafter = await asyncio.to_thread(start)
+        self._stalls = StallDetector(config.limits.max_step_s, frozen_s=_FROZEN_SECONDS)
         self._reporting = asyncio.create_task(self._report())
 
     async def _report(self) -> None:
@@ -53,7 +55,7 @@ class Drafter:
     async def check_health(self) -> None:
         if self._drafter.process.poll() is not None:
             raise RuntimeError("the drafter's engine has died")
-        if time.monotonic() - self._drafter.heard_at > _FROZEN_SECONDS:
+        if self._stalls.stalled(time.monotonic() - self._drafter.heard_at):
             raise RuntimeError("the drafter's engine has stopped answering")
 
     def __del__(self) -> None:

@@ -16,40 +16,62 @@ if TYPE_CHECKING:
 logger = logging.getLogger("ray.serve")
 
 _FROZEN_SECONDS = 10.0
-"""An engine that answers nothing and uses no processor time for this long is frozen."""
+"""An engine that answers nothing, and neither runs nor waits to run, for this long is frozen."""
+_LONGEST_LOOK_SECONDS = 3.0
+"""One look at an engine stands for at most this long, since its watcher may be starved too."""
 
 
 class StallDetector:
-    """Tells a frozen engine from one in a long prefill, which also answers late but is at work."""
+    """Tells a frozen engine from one that answers late, in a long prefill or starved of CPU.
 
-    def __init__(self, max_step_s: float, workers_elsewhere: bool = False) -> None:
+    The engine is all of this process's descendants. Ask `stalled` every second or two.
+    """
+
+    def __init__(
+        self, max_step_s: float, workers_elsewhere: bool = False, frozen_s: float = _FROZEN_SECONDS
+    ) -> None:
         """A hung GPU collective keeps a core spinning, so after `max_step_s` work is no excuse."""
-        self._max_step_s, self._workers_elsewhere = max_step_s, workers_elsewhere
-        self._worked = 0.0
-        self._worked_at = time.monotonic()
+        self._max_step_s, self._frozen_s = max_step_s, frozen_s
+        self._workers_elsewhere = workers_elsewhere
+        self._worked = self._idle_seconds = 0.0
+        self._looked_at = time.monotonic()
 
     def stalled(self, unanswered_seconds: float) -> bool:
-        now = time.monotonic()
+        before, self._looked_at = self._looked_at, time.monotonic()
         if unanswered_seconds < 1:
-            self._worked_at = now
+            self._idle_seconds = 0.0
             return False
-        worked, stopped = _children_at_work()
+        children = psutil.Process().children(recursive=True)
+        worked, stopped = _work_of(children)
         # The peers of a stopped worker spin while they wait for it.
         # Workers that Ray runs are no children of this process, so they are taken to be at work.
         if (self._workers_elsewhere or abs(worked - self._worked) > 0.5) and not stopped:
-            self._worked, self._worked_at = worked, now
-        idle_seconds = min(now - self._worked_at, unanswered_seconds)
-        return idle_seconds > _FROZEN_SECONDS or unanswered_seconds > self._max_step_s
+            self._worked, self._idle_seconds = worked, 0.0
+        # Waiting to run only holds the count, since a frozen engine's timers still wake at times.
+        elif stopped or not any(map(_is_runnable, children)):
+            self._idle_seconds += min(self._looked_at - before, _LONGEST_LOOK_SECONDS)
+        self._idle_seconds = min(self._idle_seconds, unanswered_seconds)
+        return self._idle_seconds > self._frozen_s or unanswered_seconds > self._max_step_s
 
 
-def _children_at_work() -> tuple[float, bool]:
+def _work_of(processes: list[psutil.Process]) -> tuple[float, bool]:
     """Their processor seconds, and whether one is stopped."""
     total, stopped = 0.0, False
-    for child in psutil.Process().children(recursive=True):
+    for process in processes:
         with contextlib.suppress(psutil.Error):
-            total += sum(child.cpu_times()[:2])
-            stopped |= child.status() == psutil.STATUS_STOPPED
+            total += sum(process.cpu_times()[:2])
+            stopped |= process.status() == psutil.STATUS_STOPPED
     return total, stopped
+
+
+def _is_runnable(process: psutil.Process) -> bool:
+    """Whether any of its threads runs, or waits for a core or for its cgroup's next quota."""
+    with contextlib.suppress(psutil.Error):
+        for thread in process.threads():
+            with contextlib.suppress(psutil.Error):
+                if psutil.Process(thread.id).status() == psutil.STATUS_RUNNING:
+                    return True
+    return False
 
 
 class Watchdog:

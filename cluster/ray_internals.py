@@ -1,5 +1,7 @@
 """All that Paceline uses of Ray beyond its public API. A new Ray is checked against this file."""
 
+import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,18 +11,27 @@ import ray
 from ray import serve
 from ray._private import ray_constants, services, state
 from ray._raylet import GcsClient  # type: ignore[attr-defined]
+from ray.exceptions import ActorDiedError, RayError
 from ray.experimental import internal_kv
 from ray.serve._private.common import DeploymentID, ReplicaState
 from ray.serve._private.constants import SERVE_NAMESPACE
 from ray.serve._private.deploy_utils import get_app_code_version
 from ray.serve._private.utils import get_deployment_actor_name
 from ray.serve.context import _get_global_client
-from ray.serve.schema import DeploymentStatusOverview, ServeApplicationSchema, ServeDeploySchema
+from ray.serve.schema import (
+    DeploymentStatusOverview,
+    ProxyStatus,
+    ServeApplicationSchema,
+    ServeDeploySchema,
+)
 
 from drafting.engine.patches.apply import Patch
 
 AUTOTUNER = "Autotuner"
 _KV_NAMESPACE = b"paceline"
+_PROXY_CHECK_SECONDS = 1.0
+
+logger = logging.getLogger("ray.serve")
 
 # Patches
 
@@ -35,6 +46,18 @@ def _on_loopback(listen: Any) -> Any:
     return lambda server, _address: listen(server, "127.0.0.1:0")
 
 
+def _sparing_ray(disable: Any) -> Any:
+    return lambda names, *rest: disable([n for n in names if n.split(".")[0] != "ray"], *rest)
+
+
+def _watched(init: Any) -> Any:
+    def watched(state: Any, *args: Any, **kwargs: Any) -> None:
+        init(state, *args, **kwargs)
+        state.paceline_watch = asyncio.create_task(_replace_when_dead(state))
+
+    return watched
+
+
 NO_DASHBOARD = Patch("ray._private.node:Node.start_api_server", _VERSIONS, _skipped)
 """It starts even with include_dashboard=False, and asks the clouds' metadata addresses."""
 NO_AUTOSCALER = Patch("ray._private.node:Node.start_monitor", _VERSIONS, _skipped)
@@ -44,6 +67,45 @@ REPLICA_ON_LOOPBACK = Patch(
     "ray.serve._private.replica:add_port_to_grpc_server", _VERSIONS, _on_loopback
 )
 """A replica opens a gRPC port on every interface, even when its node's address is loopback."""
+KEEP_LOG_HANDLERS = Patch("logging.config:_clearExistingHandlers", _VERSIONS, _skipped)
+"""Any library's `dictConfig`, such as vLLM's, closes every handler in the process. A replica's log
+file then stays empty, and a restarted controller, which asks for its name, replaces the replica."""
+KEEP_LOGGERS = Patch("logging.config:_handle_existing_loggers", _VERSIONS, _sparing_ray)
+"""By default it also disables the loggers that it does not name, as a user's own config may."""
+WATCHED_PROXIES = Patch("ray.serve._private.proxy_state:ProxyState.__init__", _VERSIONS, _watched)
+"""Serve counts a dead proxy's failed checks as it does a busy one's. Checking more often would
+replace both sooner."""
+
+# Proxies
+
+
+def watch_proxies() -> None:
+    """Serve's controller calls this each time it starts, if its environment has WATCH_PROXIES."""
+    WATCHED_PROXIES.apply()
+
+
+async def _replace_when_dead(state: Any) -> None:
+    """A proxy that is only slow to answer is left to Serve's own checks."""
+    while not state._shutting_down:
+        serves = state.status in (ProxyStatus.HEALTHY, ProxyStatus.DRAINING)
+        if serves and await _has_died(state.actor_handle) and not state._shutting_down:
+            logger.warning("The proxy %s has died.", state.actor_name)
+            state._set_status(ProxyStatus.UNHEALTHY)
+            return
+        await asyncio.sleep(_PROXY_CHECK_SECONDS)
+
+
+async def _has_died(actor: Any) -> bool:
+    def haproxy_has_exited(proxy: Any) -> bool:  # nested, so that a proxy need not import Paceline
+        process = getattr(getattr(proxy, "_haproxy", None), "_proc", None)
+        # In a reload, the old process may exit before the new one has taken its place here.
+        return bool(process and process.returncode is not None and not proxy._reload_lock.locked())
+
+    try:
+        return bool(await call_in_actor(actor, haproxy_has_exited))
+    except RayError as error:
+        return isinstance(error, ActorDiedError)
+
 
 # The cluster
 

@@ -19,7 +19,15 @@ LOCAL_ENVIRONMENT = QUIET_RAY | {
 CHECKED = "PACELINE_CONFIG_CHECKED"
 """Set by `paceline run` for the Ray that it starts, which then need not check again."""
 
+OWNER = "PACELINE_RAY_OWNER"
+"""Marks the processes of one such Ray, so that none is left behind."""
+KEEP_ENVIRONMENT = {"SPT_NOENV": "1"}
+"""Or a process that sets its title overwrites its variables in /proc, and with them that mark."""
+
 # Serve's controller and proxies
+
+WATCH_PROXIES = {"RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "cluster.ray_internals:watch_proxies"}
+"""Without it, a dead proxy is replaced only after three health checks, 10 s apart."""
 
 PACKING = "RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY"
 """Without it, small replicas are spread and break up free nodes."""
@@ -36,6 +44,7 @@ def pod_environment(models: str, drain_s: int) -> dict[str, str]:
         "VLLM_CACHE_ROOT": f"{models}/vllm",
         **QUIET_RAY,
         PACKING: "1",
+        **WATCH_PROXIES,
         HAPROXY: "1",
         **WITH_HAPROXY,
         # Each outlasts the one before: the replica, the proxy, the node, and the pod.

@@ -79,6 +79,8 @@ spec:
               value: '0'
             - name: RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY
               value: '1'
+            - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
+              value: cluster.ray_internals:watch_proxies
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
             - name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD
@@ -172,6 +174,8 @@ spec:
               value: '0'
             - name: RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY
               value: '1'
+            - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
+              value: cluster.ray_internals:watch_proxies
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
             - name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD

@@ -5,6 +5,7 @@ import ast
 import asyncio
 import inspect
 import re
+from types import SimpleNamespace
 from unittest.mock import AsyncMock, MagicMock
 
 import pytest
@@ -14,8 +15,11 @@ from ray._private import services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.dashboard.modules.usage_stats.usage_stats_head import UsageStatsHead
+from ray.exceptions import ActorDiedError, ActorUnavailableError
 from ray.serve._private.deployment_state import DeploymentState
+from ray.serve._private.proxy_state import ProxyState
 from ray.serve._private.replica import Replica
+from ray.serve.schema import ProxyStatus
 
 from cluster import ray_internals
 from cluster.rollout.progress import RETRYING
@@ -144,6 +148,47 @@ def test_a_replica_still_listens_on_every_interface_unless_patched(monkeypatch):
     assert address() == "[::]:0"
     with ray_internals.REPLICA_ON_LOOPBACK.applied():
         assert address() == "127.0.0.1:0"
+
+
+def manager(returncode, reloading):
+    lock = SimpleNamespace(locked=lambda: reloading)
+    haproxy = SimpleNamespace(_proc=SimpleNamespace(returncode=returncode))
+    return SimpleNamespace(_haproxy=haproxy, _reload_lock=lock)
+
+
+@pytest.mark.parametrize(
+    ("proxy", "dead"),
+    [
+        (object(), False),
+        (None, False),  # too busy to answer
+        (ActorUnavailableError("the network is down", None), False),
+        (ActorDiedError(), True),
+        (manager(None, reloading=False), False),
+        (manager(0, reloading=True), False),
+        (manager(-9, reloading=False), True),
+    ],
+)
+def test_only_a_dead_proxy_is_replaced_sooner_and_only_when_patched(monkeypatch, proxy, dead):
+    async def call(_actor, function):
+        if isinstance(proxy, Exception):
+            raise proxy
+        return function(proxy) if proxy else await asyncio.Future()
+
+    async def status():
+        failing = MagicMock(actor_id="id", **{"is_healthy.return_value": False})
+        state = ProxyState(failing, "name", "node", "127.0.0.1", "instance")
+        state.try_update_status(ProxyStatus.HEALTHY)
+        for _ in range(10):
+            state.reconcile()
+            await asyncio.sleep(0)
+        return state.status
+
+    monkeypatch.setattr("ray.serve._private.proxy_state.metrics", MagicMock())
+    monkeypatch.setattr(ray_internals, "call_in_actor", call)
+    monkeypatch.setattr(ray_internals, "_PROXY_CHECK_SECONDS", 0)
+    assert asyncio.run(status()) == ProxyStatus.HEALTHY
+    with ray_internals.WATCHED_PROXIES.applied():
+        assert asyncio.run(status()) == (ProxyStatus.UNHEALTHY if dead else ProxyStatus.HEALTHY)
 
 
 @pytest.mark.parametrize(

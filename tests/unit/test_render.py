@@ -1,10 +1,12 @@
 import lzma
+import pkgutil
 from dataclasses import replace
 
 import jsonschema
 import pytest
 import yaml
 
+from drafting.environment import WATCH_PROXIES
 from drafting.errors import PacelineError
 from serve.cli.render import Choices, render
 from serve.config.file import read_config_file
@@ -55,6 +57,15 @@ def test_the_kept_example_is_current():
     config = ROOT / "configs/llama-3.3-70b-separate.yaml"
     done = paceline("render", config, "--image", "paceline:rocm", "--spare-nodes", 1)
     assert done.stdout == (ROOT / "infra/rayservice.yaml").read_text()
+
+
+def test_the_head_and_the_images_have_the_controller_watch_its_proxies(rendered):
+    ((name, value),) = WATCH_PROXIES.items()
+    assert callable(pkgutil.resolve_name(value))
+    head = rendered(ROOT / "config.yaml")["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]
+    assert {"name": name, "value": value} in head["containers"][0]["env"]
+    for path in ("infra/Dockerfile.cpu", "infra/Dockerfile.rocm", "docs/operations.md"):
+        assert f"{name}={value}" in (ROOT / path).read_text()
 
 
 def test_worker_groups_are_sized_and_one_drain_governs(rendered, tmp_path):

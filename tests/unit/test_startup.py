@@ -1,8 +1,15 @@
+import contextlib
+import os
+import select
+import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import psutil
 import pytest
 
+from drafting.environment import OWNER
 from serve.deployments.startup import one_start_at_a_time
 from tests.servers import HANG_SECONDS
 
@@ -22,3 +29,69 @@ def test_drafters_on_one_gpu_start_in_turn_even_if_the_first_fails(monkeypatch, 
             assert not wait([neighbour], timeout=0.2).done
             raise RuntimeError
         assert neighbour.result(HANG_SECONDS) == ["3"]
+
+
+REPLICA = """
+import contextlib, logging.config, sys, ray
+from ray.serve._private.logging_utils import configure_component_logger
+from ray.serve.schema import LoggingConfig
+from serve.deployments.startup import starting
+
+ray.util.get_node_ip_address = lambda: "127.0.0.1"
+for name, start in (("plain", contextlib.nullcontext), ("started", starting)):
+    for disable in (False, True):
+        logging.getLogger("ray.serve").disabled = False
+        config = LoggingConfig(logs_dir=sys.argv[1])
+        configure_component_logger(
+            component_name=name, component_id=str(disable), logging_config=config,
+            max_bytes=0, backup_count=0,
+        )
+        with start():
+            logging.config.dictConfig({"version": 1, "disable_existing_loggers": False})
+        logging.config.dictConfig({"version": 1, "disable_existing_loggers": disable})
+        logging.getLogger("ray.serve").info("still here")
+"""
+
+
+def test_serves_log_outlives_a_librarys_logging_set_up_only_in_a_started_replica(tmp_path):
+    subprocess.run([sys.executable, "-c", REPLICA, tmp_path], check=True)
+    kept = {path.stem: "still here" in path.read_text() for path in tmp_path.iterdir()}
+    assert kept == {f"{n}_{d}": n == "started" for n in ("plain", "started") for d in (False, True)}
+
+
+LAUNCHER = """
+import subprocess, sys
+from cluster.live.local import leaving_no_process
+
+ORPHAN = '''
+import os, signal, setproctitle
+if os.fork() == 0:
+    os.setsid()
+    setproctitle.setproctitle("an agent")
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    print(os.getpid(), flush=True)
+    signal.pause()
+'''
+with leaving_no_process():
+    subprocess.run([sys.executable, "-c", ORPHAN])
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("end", [subprocess.Popen.kill, lambda launcher: launcher.stdin.close()])
+def test_a_stubborn_orphan_ends_with_its_launcher_and_another_launchers_does_not(end):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        subprocess.Popen(["cat"], env=os.environ | {OWNER: "another"}, **pipes) as stranger,
+        subprocess.Popen([sys.executable, "-c", LAUNCHER], **pipes) as launcher,
+    ):
+        orphan = psutil.Process(int(launcher.stdout.readline()))
+        try:
+            end(launcher)
+            # The output ends once the orphan and the reaper, which share it, have both gone.
+            assert select.select([launcher.stdout], [], [], HANG_SECONDS)[0]
+            assert launcher.stdout.read() == b""
+            assert stranger.poll() is None
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                orphan.kill()

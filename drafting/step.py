@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 MAX_K = 64
 # Outside these, a time is a fault of the clock.
 _LEAST_SECONDS, _MOST_SECONDS = 1e-7, 1e6
+
+Delivery = Literal["drafted", "unregistered", "unreachable", "set aside", "late", "empty"]
+"""Whether separate drafters gave a step any draft, or else why not."""
 
 
 @dataclass(frozen=True)  # with slots, this and `Mix` would be pickled in Python, and slowly
@@ -72,6 +76,9 @@ class Step:
 
     mix: Mix | None = None
     """With it, `k` is what the drafter was planned for, and a draft may be longer."""
+
+    delivery: Delivery | None = None
+    """None unless this step wanted drafts from separate drafters."""
 
     @property
     def measurable(self) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from drafting.fleet.backup import Backups
 from drafting.fleet.drafters import Drafters
+from drafting.fleet.failures import Failures
 from drafting.fleet.members import Members
 from drafting.fleet.messages import Backup, Pin, Reply, Report, Settings, Sync
 from drafting.fleet.pins import later, next_pin
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 
 class Fleet:
+    """An exception in learning leaves the last plan in force. Pins, totals and drafters go on."""
+
     def __init__(
         self,
         settings: Settings,
@@ -31,10 +34,13 @@ class Fleet:
         self._clock, self._on_decision = clock, on_decision
         self._id = uuid.uuid4().hex
         self.current_pin = Pin()
+        self.failures = Failures(logger, clock=clock)
         self._failed_at = 0.0
         self._members, self._drafters = Members(), Drafters()
         self._ledger, self._backups = Ledger(), Backups()
-        self._tuners = Tuners(settings, self._backups.open(settings))
+        self._tuners = Tuners(settings, {})
+        with self.failures.survived():
+            self._tuners.recall(self._backups.open(settings))
         self._answers = AnswerLog()
         self._warned: set[str] = set()
         self._log_warnings()
@@ -45,17 +51,20 @@ class Fleet:
             self._sync(report.sync)
         member = self._members.hear(report, now)
         self._ledger.add(now, steps)
-        self._tuners.learn(replica, steps, now)
+        with self.failures.survived():
+            self._tuners.learn(replica, steps, now)
         self._backups.stale |= bool(steps)
         if self._backups.is_due(now):
-            self.save()
+            with self.failures.survived():
+                self.save()
+        outlook, failing = self._tuners.outlook(replica.hardware), bool(self.failures.warnings())
         return Reply(
             plan=self._tuners.plan(replica, self.current_pin),
             pin=self.current_pin,
             backup=Backup(self._id, self._members.totals, self._backups.news_for(member)),
             drafters=tuple(drafter.endpoint for drafter in self._drafters.live(now)),
             exercise=self._ledger.wants_traffic(now),
-            outlook=replace(self._tuners.outlook(replica.hardware), failed_at=self._failed_at),
+            outlook=replace(outlook, failed_at=self._failed_at, failing=failing),
         )
 
     def _sync(self, sync: Sync) -> None:
@@ -63,7 +72,8 @@ class Fleet:
             self._configure(sync.settings)
         if sync.backup.author not in ("", self._id):  # a slow call is no restart
             self._members.inherit(sync.backup.totals)
-            self._tuners.recall(sync.backup.memories)
+            with self.failures.survived():
+                self._tuners.recall(sync.backup.memories)
             self._backups.stale = True
         self.current_pin = later(self.current_pin, sync.pin)
         self._failed_at = max(self._failed_at, sync.failed_at)
@@ -71,16 +81,20 @@ class Fleet:
     def _configure(self, settings: Settings) -> None:
         """Take new settings, and keep what was learned."""
         if settings != self._tuners.settings:
-            self._tuners = Tuners(settings, self._tuners.remember())
-            self._tuners.recall(self._backups.open(settings))
+            previous, self._tuners = self._tuners, Tuners(settings, {})
+            with self.failures.survived():
+                saved = self._backups.open(settings)
+                self._tuners.recall(previous.remember())
+                self._tuners.recall(saved)
             self._log_warnings()
         self._tuners.settings = settings  # for its stamp
 
     def save(self) -> None:
         """Refresh the backup that replicas keep, and the state file."""
         now = self._clock()
-        self._tuners.flush(now)
-        self._backups.save(self._tuners.remember(), now)
+        with self.failures.survived():
+            self._tuners.flush(now)
+            self._backups.save(self._tuners.remember(), now)
         self._answers.keep_readers(self._members.forget_the_departed(now))
         self._log_warnings()
         for hardware, decision in self._tuners.review():
@@ -110,11 +124,17 @@ class Fleet:
         live, totals = self._members.live(now), self._members.totals
         status = describe(self._tuners, self.current_pin, live, totals, now)
         status.drafters = [drafter.status for drafter in self._drafters.live(now)]
+        with self.failures.survived():
+            status.tuners = self._tuners.explain()
         status.warnings = self._warnings()
+        if failures := self.failures.warnings():
+            status.autotuner, status.warnings = "failing", failures + status.warnings
         return status
 
     def _warnings(self) -> list[str]:
         found = [*self._tuners.warnings(), self._members.held(), self._backups.warning]
+        for member in self._members.live(self._clock()):
+            found += member.warnings(self._tuners.settings, self.current_pin)
         return list(dict.fromkeys(filter(None, found)))
 
     def _log_warnings(self) -> None:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 
 from drafting.counts import Totals
-from drafting.fleet.messages import Replica, Report
+from drafting.fleet.deliveries import Deliveries
+from drafting.fleet.messages import Pin, Replica, Report, Settings
 from drafting.fleet.windows import Activity
+from drafting.step import Step
 
 SILENT_SECONDS = 5.0
 """A replica that has not reported for this long is no longer listed."""
@@ -20,6 +22,27 @@ class Member:
     worked_at: float = float("-inf")
     backup_serial: int = 0
     """Of the latest memories that it was sent."""
+    deliveries: Deliveries = field(default_factory=Deliveries)
+
+    def add(self, steps: list[Step], now: float) -> None:
+        self.activity.add(steps)
+        self.deliveries.add(steps)
+        self.worked_at = now
+
+    def warnings(self, settings: Settings, pin: Pin) -> list[str]:
+        undrafted = None if pin.k == 0 else self.deliveries.warning(self.replica.node)
+        return [text for text in (undrafted, self._untested(settings)) if text]
+
+    def _untested(self, settings: Settings) -> str | None:
+        if not (test := self.replica.self_test):
+            return None
+        offered = {settings.max_k, *(() if self.replica.held else settings.lengths)}
+        if not (untested := sorted(offered - {*test.lengths})):
+            return None
+        part = f" at K={', '.join(map(str, untested))}" if test.lengths else ""
+        why = test.skipped or "autotune.lengths has grown since the replica started"
+        cure = " Prove its tokens with `paceline verify`." if test.lengths else ""
+        return f"The self-test was skipped{part}: {why}.{cure}"
 
 
 class Members:
@@ -48,8 +71,7 @@ class Members:
         self._counted += news
         member.heard_at = now
         if report.steps:
-            member.activity.add(report.steps)
-            member.worked_at = now
+            member.add(report.steps, now)
         return member
 
     def live(self, now: float) -> list[Member]:

@@ -31,12 +31,23 @@ class Pin:
 
 
 @dataclass(frozen=True)
+class SelfTest:
+    """What a replica proved as it started. One that fails does not start."""
+
+    lengths: tuple[int, ...] = ()
+    """The K values at which it verified drafts, and gave the target's own tokens."""
+    skipped: str | None = None
+    """Why it did not run, or not at every K that it was asked for."""
+
+
+@dataclass(frozen=True)
 class Replica:
     id: str
     node: str
     hardware: str
     held: str | None = None
     release: str = ""
+    self_test: SelfTest | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +91,8 @@ class Outlook:
     collapsed: bool = False
     failed_at: float = 0.0
     """When an engine last failed, by the calendar."""
+    failing: bool = False
+    """Whether the Autotuner has lately met an exception."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """What one replica knows of its fleet, and owes it. `ControlLoop` carries the messages."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from drafting.counts import Totals
+from drafting.fleet.failures import failure_warning
 from drafting.fleet.members import SILENT_SECONDS, Member
 from drafting.fleet.messages import Backup, Outlook, Pin, Replica, Reply, Report, Settings, Sync
 from drafting.fleet.pins import later
@@ -15,9 +17,9 @@ from drafting.plan import Plan
 from drafting.step import Step
 
 _UNREACHABLE = (
-    "The Autotuner does not answer. Replicas keep their last plan until Serve restarts it; "
-    "this is one replica's view."
+    "The Autotuner does not answer. Replicas keep their last plan until Serve restarts it."
 )
+_ALONE = "This is one replica's view."
 
 
 class ReplicaState:
@@ -27,6 +29,8 @@ class ReplicaState:
         self, replica: Replica, settings: Settings, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.connected = False
+        self.failure: str | None = None
+        """The exception inside the Autotuner, if that is why it is not connected."""
         self.pin, self.outlook = Pin(), Outlook()
         self.k = settings.max_k
         """That of most recent steps."""
@@ -56,8 +60,7 @@ class ReplicaState:
     def add(self, steps: list[Step]) -> None:
         own = self._own
         own.totals += Totals.of(steps)
-        own.activity.add(steps)
-        own.worked_at = self._clock()
+        own.add(steps, self._clock())
         self.k = next((k for k, _ in own.activity.steps_by_k().most_common(1)), self.k)
         self.waited += sum(step.waited for step in steps)
         self.stalls += sum(step.stalls for step in steps)
@@ -73,7 +76,7 @@ class ReplicaState:
         return Report(self._own.replica, steps, sync)
 
     def receive(self, reply: Reply) -> None:
-        self.connected, self._acknowledged = True, self._sent
+        self.connected, self.failure, self._acknowledged = True, None, self._sent
         self._own.heard_at = self._clock()
         if reply.pin != self.pin:
             self.pin, self._own.activity = reply.pin, Activity()
@@ -82,18 +85,29 @@ class ReplicaState:
         failed_at = max(reply.outlook.failed_at, self.outlook.failed_at)
         self.outlook = replace(reply.outlook, failed_at=failed_at)
 
-    def disconnect(self) -> None:
+    def disconnect(self, failure: str | None = None) -> None:
         """A call has failed. If the Autotuner restarts, it needs its state back."""
-        self.connected, self._has_news = False, True
+        self.connected, self.failure, self._has_news = False, failure, True
 
     def plan_alone(self) -> Plan:
         """For a replica that starts while the Autotuner is away."""
         return Tuners(self._settings, {}).plan(self._own.replica, self.pin)
 
-    def status_alone(self) -> Status:
-        tuners, held = Tuners(self._settings, self._backup.memories), self._own.replica.held
+    def status_alone(self, failure: str | None = None) -> Status:
+        """`failure` is that of asking the Autotuner for its own."""
+        tuners, held = Tuners(self._settings, {}), self._own.replica.held
+        explained = {}
+        with contextlib.suppress(Exception):  # these memories may be what the Autotuner fails on
+            tuners.recall(self._backup.memories)
+            explained = tuners.explain()
         totals = self._backup.totals + (self.totals - self._acknowledged)
         status = describe(tuners, self.pin, [self._own], totals, self._clock())
-        status.autotuner = "unreachable"
-        status.warnings = [*tuners.warnings(), *filter(None, [held]), _UNREACHABLE]
+        failure = failure or self.failure
+        status.autotuner, status.tuners = "failing" if failure else "unreachable", explained
+        status.warnings = [
+            *tuners.warnings(),
+            *filter(None, [held]),
+            *self._own.warnings(self._settings, self.pin),
+            f"{failure_warning(failure) if failure else _UNREACHABLE} {_ALONE}",
+        ]
         return status

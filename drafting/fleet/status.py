@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from drafting.counts import Tally, Tokens, Totals
 from drafting.fleet.members import SILENT_SECONDS, Member
-from drafting.fleet.messages import Pin
+from drafting.fleet.messages import Pin, SelfTest
 from drafting.fleet.tuners import Tuners
 from drafting.remote.load import DrafterLoad
 from drafting.tuner.explanation import Explanation
@@ -24,6 +24,9 @@ class ReplicaStatus(BaseModel):
     tokens_per_second: float
     drafted_tokens: int
     accepted_tokens: int
+    # Of builtin types, since a release that has no `SelfTest` must be able to unpickle this.
+    self_tested: list[int] = []
+    self_test_skipped: str | None = None
 
 
 class DrafterStatus(DrafterLoad):
@@ -51,7 +54,7 @@ class Status(BaseModel):
     lengths: list[int]
     held: str | None
     """Why K cannot change on this engine, if it cannot."""
-    autotuner: Literal["tuning", "off", "unreachable"]
+    autotuner: Literal["tuning", "off", "unreachable", "failing"]
     drafted_tokens: int
     accepted_tokens: int
     mean_accepted_length: float
@@ -93,7 +96,7 @@ def across_releases(newest_first: list[Status]) -> Status:
 def describe(
     tuners: Tuners, pin: Pin, live: Sequence[Member], totals: Totals, now: float
 ) -> Status:
-    """All but the drafters and the warnings."""
+    """All but the drafters, the tuners and the warnings."""
     settings, overall = tuners.settings, totals.overall
 
     def k_in_use(members: Sequence[Member]) -> int:
@@ -121,13 +124,14 @@ def describe(
         by_source=totals.by_source,
         first_drafts=totals.first_drafts,
         replicas=[_describe_replica(member, k_in_use([member]), now) for member in live],
-        tuners=tuners.explain(),
+        tuners={},
         warnings=[],
     )
 
 
 def _describe_replica(member: Member, k: int, now: float) -> ReplicaStatus:
     working, overall = now - member.worked_at < SILENT_SECONDS, member.totals.overall
+    test = member.replica.self_test or SelfTest()
     return ReplicaStatus(
         id=member.replica.id,
         node=member.replica.node,
@@ -138,6 +142,8 @@ def _describe_replica(member: Member, k: int, now: float) -> ReplicaStatus:
         tokens_per_second=member.activity.tokens_per_second() if working else 0,
         drafted_tokens=sum(overall.drafted),
         accepted_tokens=sum(overall.accepted),
+        self_tested=list(test.lengths),
+        self_test_skipped=test.skipped,
     )
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from drafting.remote.channel import Channel, Inbox
 from drafting.remote.protocol import Ask, Commit, Draft, Drafts, Endpoint
 from drafting.remote.waiting import CircuitBreaker, WaitBudget
+from drafting.step import Delivery
 
 _LONG_CATCH_UP = 80
 """A drafter that is more tokens behind than this catches up without being waited for."""
@@ -34,6 +35,7 @@ class _Drafter:
     """When it says that its next draft of this round will arrive."""
     sequences: dict[int, "_Sequence"] = field(default_factory=dict)
     placed: int = 0
+    has_answered: bool = False
     commits: list[Commit] = field(default_factory=list)
     released: list[int] = field(default_factory=list)
     waited: list[float] = field(default_factory=list)
@@ -160,6 +162,17 @@ class RemoteDrafts:
         drafts, self._drafts, self._awaited = self._drafts, {}, set()
         return drafts
 
+    def delivery(self, drafts: Mapping[str, list[int]]) -> Delivery:
+        """Judge what `collect` has just returned, in a round that wanted drafts."""
+        drafters = self._drafters.values()
+        if drafts:
+            return "drafted" if any(drafts.values()) else "empty"
+        if any(drafter.usable for drafter in drafters):
+            return "late"
+        if any(drafter.has_answered and not drafter.channel.closed for drafter in drafters):
+            return "set aside"
+        return "unreachable" if drafters else "unregistered"
+
     def release(self, names: Iterable[str]) -> None:
         for name in names:
             self._drafts.pop(name, None)
@@ -249,6 +262,7 @@ class RemoteDrafts:
         drafter = self._drafters.get(channel.endpoint.id)
         if not drafter or drafter.channel is not channel:
             return
+        drafter.has_answered |= message is not None
         for draft in message.drafts if message else ():
             if draft.round > self._round or max(draft.tokens, default=0) >= self._vocab_size:
                 channel.close("it sent a token or a round that does not exist")

@@ -20,6 +20,8 @@ from serve.telemetry.tracing import start_tracing, trace_decision
 
 @ray.remote
 class Autotuner:
+    """Ray hands an exception to the caller and logs nothing, so each method notes its own."""
+
     def __init__(self, config_json: str) -> None:
         config = Config.model_validate_json(config_json)
         settings = config.fleet_settings()
@@ -31,22 +33,28 @@ class Autotuner:
             tracer = provider.get_tracer("paceline")
             on_decision = partial(trace_decision, tracer, settings.method or "none")
         self._fleet = Fleet(settings, on_decision=on_decision)
+        self._noted = self._fleet.failures.noted
         self._since = time.time()
 
     def report(self, report: Report) -> Reply:
-        return self._fleet.report(report)
+        with self._noted():
+            return self._fleet.report(report)
 
     def share(self, replica: str, answers: list[Answer]) -> list[Answer]:
-        return self._fleet.share(replica, answers)
+        with self._noted():
+            return self._fleet.share(replica, answers)
 
     def register(self, endpoint: Endpoint, status: DrafterStatus) -> None:
-        self._fleet.register(endpoint, status)
+        with self._noted():
+            self._fleet.register(endpoint, status)
 
     def dated_status(self) -> DatedStatus:
-        return DatedStatus(self._since, self._fleet.status())
+        with self._noted():
+            return DatedStatus(self._since, self._fleet.status())
 
     def evidence(self, seconds: float) -> Evidence:
-        return self._fleet.evidence(seconds)
+        with self._noted():
+            return self._fleet.evidence(seconds)
 
     def current_pin(self) -> Pin:
         return self._fleet.current_pin
@@ -54,10 +62,12 @@ class Autotuner:
     def pin(self, k: int | None) -> Status | PacelineError:
         """A refusal is returned, since Ray would wrap a raised one in a traceback."""
         try:
-            self._fleet.pin(k)
+            with self._noted():
+                self._fleet.pin(k)
+                return self._fleet.status()
         except PacelineError as refusal:
             return refusal
-        return self._fleet.status()
 
     def save(self) -> None:
-        self._fleet.save()
+        with self._noted():
+            self._fleet.save()

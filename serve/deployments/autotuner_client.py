@@ -4,15 +4,20 @@ import asyncio
 from typing import Any
 
 from ray import serve
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
 from cluster.ray_internals import autotuner_name, serve_actor, serve_actors
+from drafting.fleet.failures import cause_of
 
 CALL_SECONDS = 1.5
 
 
 class AutotunerUnreachableError(Exception):
-    pass
+    """A call has no result."""
+
+
+class AutotunerFailedError(AutotunerUnreachableError):
+    """The Autotuner runs, and raised an exception. The message is that exception."""
 
 
 class AutotunerClient:
@@ -30,6 +35,8 @@ class AutotunerClient:
                 if self._actor is None:
                     self._actor = await asyncio.to_thread(serve_actor, self._name)
                 return await getattr(self._actor, method).remote(*args)
+        except RayTaskError as error:
+            raise AutotunerFailedError(cause_of(error.cause)) from error
         except (RayError, TimeoutError, ValueError, AttributeError) as error:
             self._actor = None  # a restarted actor has a new handle
             raise AutotunerUnreachableError(repr(error)) from error

@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
+from drafting.fleet.failures import Failures
 from drafting.fleet.messages import Reply, Settings
 from drafting.fleet.replica_state import ReplicaState
 from drafting.plan import Plan
@@ -14,6 +15,7 @@ from drafting.remote.protocol import Endpoint
 from serve.deployments.autotuner_client import (
     CALL_SECONDS,
     AutotunerClient,
+    AutotunerFailedError,
     AutotunerUnreachableError,
 )
 
@@ -24,6 +26,8 @@ logger = logging.getLogger("ray.serve")
 
 _EXCHANGE_SECONDS = 0.35
 _HEARTBEAT_SECONDS = 0.7
+_AUTOTUNER_FAILED = "A call to the Autotuner failed, and serving goes on: {}"
+_LOOP_FAILED = "Paceline's control loop failed, and serving goes on: {}"
 
 
 class ControlLoop:
@@ -39,6 +43,7 @@ class ControlLoop:
         self._tasks: list[asyncio.Task[None]] = []
         self._exercising: asyncio.Task[None] | None = None
         self._asked_at: float | None = None
+        self._autotuner_failures = Failures(logger, _AUTOTUNER_FAILED.format)
 
     async def start(self) -> None:
         """Put the engine on the fleet's plan before it takes a request."""
@@ -101,8 +106,13 @@ class ControlLoop:
         """This release's Autotuner."""
         try:
             return await self.autotuner.call(method, *args)
+        except AutotunerFailedError as error:
+            self._autotuner_failures.note(error)
+            if method == "report":
+                self.state.disconnect(str(error))
+            raise
         except AutotunerUnreachableError as error:
-            if self.state.connected:
+            if self.state.connected or self.state.failure:
                 logger.warning("The Autotuner does not answer; keeping the last plan: %s", error)
             self.state.disconnect()
             raise
@@ -111,11 +121,10 @@ class ControlLoop:
 async def _repeat(
     action: Callable[[], Awaitable[None]], sooner: asyncio.Event, seconds: float
 ) -> None:
+    failures = Failures(logger, _LOOP_FAILED.format)
     while True:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(sooner.wait(), seconds)
         sooner.clear()
-        try:
+        with failures.survived():
             await action()
-        except Exception:
-            logger.exception("Paceline's control loop failed once; serving goes on")

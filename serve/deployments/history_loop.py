@@ -26,7 +26,7 @@ async def share_history(engine: "Engine", replica: str) -> None:
             ours = await engine.share(given)
             theirs = await autotuner.call("share", replica, ours)
         except AutotunerUnreachableError:
-            pass  # the control loop says so
+            pass  # the control loop says that it is away, and it tells of its own failures
         except Exception as error:
             logger.warning("Paceline could not share its history: %s", type(error).__name__)
         await asyncio.sleep(_BUSY_SECONDS if theirs or is_full(ours) else SWAP_SECONDS)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from drafting.errors import PacelineError
 from drafting.fleet.status import Status
-from serve.deployments.autotuner_client import AutotunerUnreachableError
+from serve.deployments.autotuner_client import AutotunerFailedError, AutotunerUnreachableError
 from serve.deployments.control_loop import ControlLoop
 from serve.http.errors import error_response
 from serve.http.speculation import read_status, set_pin
@@ -54,6 +54,9 @@ def add_routes(app: FastAPI, loop: ControlLoop, ailment: Callable[[], str | None
             return error_response(400, 'send {"pinned": K} with a whole K, or {"pinned": null}')
         except PacelineError as refusal:
             return error_response(400, str(refusal))
+        except AutotunerFailedError as error:
+            told = f"the Autotuner failed with {error}; the pin may not hold. See its log"
+            return error_response(500, told)
         except AutotunerUnreachableError:
             return error_response(503, "the Autotuner is restarting; try again in a few seconds")
 

@@ -1,11 +1,10 @@
 """Answers `GET` and `PUT /speculation`, for every release that is running."""
 
 import asyncio
-import contextlib
 
 from drafting.errors import PacelineError
 from drafting.fleet.status import DatedStatus, Status, across_releases
-from serve.deployments.autotuner_client import AutotunerUnreachableError
+from serve.deployments.autotuner_client import AutotunerFailedError, AutotunerUnreachableError
 from serve.deployments.control_loop import ControlLoop
 
 
@@ -19,9 +18,13 @@ async def read_status(loop: ControlLoop) -> Status:
 
 async def _own_status(loop: ControlLoop) -> DatedStatus:
     if loop.state.connected:  # otherwise a restarted Autotuner may not have its state back yet
-        with contextlib.suppress(AutotunerUnreachableError):
+        try:
             dated: DatedStatus = await loop.call("dated_status")
             return dated
+        except AutotunerFailedError as error:
+            return DatedStatus(0.0, loop.state.status_alone(str(error)))
+        except AutotunerUnreachableError:
+            pass
     return DatedStatus(0.0, loop.state.status_alone())
 
 
@@ -31,4 +34,6 @@ async def set_pin(loop: ControlLoop, k: int | None) -> Status:
         raise outcome
     others = await loop.autotuner.call_other_releases("pin", k)
     await loop.report()  # from here on, this replica would restore the pin
+    if loop.state.failure:  # then no replica hears of it
+        raise AutotunerFailedError(loop.state.failure)
     return await read_status(loop) if others else across_releases([outcome])

@@ -53,7 +53,8 @@ class ReplicaMetrics(Collector):
         yield _family("acceptance_collapsed", "1 while the tuner says so.", outlook.collapsed)
         yield _family("drafter_wait_seconds_total", "Waits for separate drafters.", state.waited)
         yield _family("drafter_stalls_total", "Drafters given up on as late.", state.stalls)
-        yield _family("tuner_up", "1 while the Autotuner answers.", state.connected)
+        tuner_up = state.connected and not outlook.failing
+        yield _family("tuner_up", "1 while the Autotuner answers and does not fail.", tuner_up)
         yield _family("engine_up", "1 while requests would be served.", not self._ailment())
         yield _family(
             "engine_busy_seconds", "Age of the current step.", self._loop.unanswered_seconds

@@ -22,6 +22,8 @@ from vllm.sampling_params import StructuredOutputsParams
 from drafting import Plan
 from drafting.engine.cpu.setup import CpuShare
 from drafting.engine.drafter.process import DrafterProcess
+from drafting.engine.scheduling.wishes import Wishes
+from drafting.fleet.deliveries import Deliveries
 from drafting.remote import protocol
 from drafting.remote.protocol import Ask, Commit, Draft, Drafts, Hello, Reader
 from serve.config import Config
@@ -48,6 +50,7 @@ class Target:
             self.engine = scenario.start(args, "V1")
         self.scheduler = self.engine.engine_core.engine_core.scheduler
         self.remote, self.endpoints, self.drafted, self.names = self.scheduler.remote, [], 0, 0
+        self.deliveries = Deliveries()
 
     def use(self, *endpoints, k=3):
         """Forget other drafters, and wait until these are in use."""
@@ -63,7 +66,20 @@ class Target:
         steps = self.scheduler.exchange(Plan.fixed(self.k), self.endpoints)
         self.remote.wait_budget.floor_seconds = 0.25  # a busy test machine is not a slow drafter
         self.drafted += sum(sum(step.drafted) for step in steps)
+        self.deliveries.add(replace(step, seconds=0.1) for step in steps)  # as of a real model
         return True
+
+    @property
+    def warning(self):
+        return self.deliveries.warning("node") or ""
+
+    def until_warned(self, words):
+        self.add(temperature=0, max_tokens=2000, ignore_eos=True)
+        while words not in self.warning:
+            assert self.engine.has_unfinished_requests(), self.warning
+            self.step()
+            time.sleep(0.01)
+        self.engine.abort_request([str(self.names)])
 
     def add(self, prompt=(5, 6, 7), **sampling):
         self.names += 1
@@ -89,6 +105,7 @@ class Target:
             time.sleep(0.01)
         self.engine.abort_request([str(self.names)])
         self.step()
+        assert not self.warning
 
 
 @pytest.fixture(scope="module")
@@ -190,8 +207,32 @@ def test_a_frozen_drafter(rig):
     target.use(drafter.endpoint)
     try:
         assert survive(target, lambda: drafter.process.send_signal(signal.SIGSTOP)) <= 1
+        assert "set aside" in target.warning
     finally:
         drafter.process.send_signal(signal.SIGCONT)
+    target.until_drafting()
+
+
+def test_a_target_says_why_it_has_no_drafter_but_only_if_it_wants_drafts(rig):
+    target, drafter, _ = rig
+    short = LONG | {"max_tokens": 50}
+    target.use(k=0)
+    target.add(**short)
+    target.finish()
+    target.k = 3
+    target.step()
+    target.add(**short)
+    (request,) = target.scheduler.requests
+    target.scheduler.wishes[request] = Wishes(max_k=0)
+    target.finish()
+    assert not target.warning
+
+    target.until_warned("no drafter is registered")
+    with socket.socket() as closed:  # bound, so that the port is nobody else's
+        closed.bind(("127.0.0.1", 0))
+        target.endpoints = [replace(drafter.endpoint, id="gone", port=closed.getsockname()[1])]
+        target.until_warned("cannot be reached")
+    target.endpoints = [drafter.endpoint]
     target.until_drafting()
 
 
@@ -228,6 +269,14 @@ def test_wrong_and_overlong_drafts_are_merely_rejected(rig):
     target.use(relay.endpoint)
     wrong = altered(lambda d: Draft(d.sequence, d.round, [9] * 64))
     survive(target, lambda: setattr(relay, "tamper", wrong))
+
+
+def test_a_drafter_that_answers_with_nothing_raises_a_warning(rig):
+    target, drafter, _ = rig
+    relay = Relay(drafter.endpoint)
+    target.use(relay.endpoint)
+    relay.tamper = altered(lambda d: Draft(d.sequence, d.round, []))
+    target.until_warned("no tokens")
 
 
 def test_finished_cancelled_and_preempted_requests_free_their_state(rig):

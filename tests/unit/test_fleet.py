@@ -1,7 +1,7 @@
 import pickle
 import shutil
 from dataclasses import replace
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 
 import pytest
@@ -11,8 +11,13 @@ from hypothesis import strategies as st
 from drafting.counts import Totals
 from drafting.errors import PacelineError
 from drafting.fleet import Fleet, Pin, Replica, Report, Settings
+from drafting.fleet.messages import SelfTest
 from drafting.fleet.replica_state import ReplicaState
 from drafting.fleet.state_file import StateFile
+from drafting.fleet.status import DrafterStatus, across_releases
+from drafting.remote.protocol import Endpoint
+from drafting.step import Step
+from drafting.tuner import Tuner
 from tests.unit.simulation import World
 
 SETTINGS = Settings("eagle3", "colocated", 4, (0, 1, 2, 4), tuning=True, identity={"target": "a"})
@@ -29,8 +34,9 @@ class Clock:
 class Member:
     """A replica's real state, with a simulated engine."""
 
-    def __init__(self, name, chance, hardware="MI355X", held=None, clock=lambda: 0.0):
-        self.state = ReplicaState(Replica(name, "node", hardware, held), SETTINGS, clock)
+    def __init__(self, name, chance, hardware="MI355X", held=None, clock=lambda: 0.0, test=None):
+        replica = Replica(name, "node", hardware, held, self_test=test)
+        self.state = ReplicaState(replica, SETTINGS, clock)
         self.world = World(chance)
 
     def report(self, fleet, steps=()):
@@ -231,6 +237,126 @@ def test_an_engine_that_cannot_change_k_is_held_and_says_why(clock):
     assert fleet.status().warnings == ["K is held: reason"]
     with pytest.raises(PacelineError, match="reason"):
         fleet.pin(2)
+
+
+def delivered(delivery, steps, seconds=0.1):
+    return [Step(0, seconds, b"\0", b"\0", delivery=delivery)] * steps
+
+
+@pytest.mark.parametrize(
+    ("delivery", "why", "cure"),
+    [
+        ("unregistered", "no drafter is registered", "serve status"),
+        ("unreachable", "cannot be reached", "network"),
+        ("set aside", "set aside", "colocated"),
+        ("late", "behind", "drafter.replicas"),
+        ("empty", "no tokens", "max_model_len"),
+    ],
+)
+def test_a_target_without_drafts_warns_until_it_has_some(clock, caplog, delivery, why, cure):
+    fleet, member, other = Fleet(SETTINGS, clock), Member("a", 0.8), Member("b", 0.8)
+    fleet.pin(3)
+    for _ in range(5):
+        clock.now += 3
+        member.report(fleet, delivered(delivery, 35) + delivered(None, 6))
+        other.report(fleet, delivered("drafted", 40))
+        (warning,) = fleet.status().warnings
+    assert why in warning
+    assert cure in warning
+    assert caplog.messages == [warning]
+    assert warning in member.state.status_alone().warnings
+    member.report(fleet, delivered("drafted", 1))
+    assert fleet.status().warnings == []
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        delivered(None, 100),
+        (delivered("set aside", 25) + delivered("drafted", 1)) * 4,
+        delivered("late", 2, seconds=10),
+        delivered("set aside", 40) + delivered(None, 40),
+        (delivered("unreachable", 6) + delivered(None, 40)) * 6,
+    ],
+    ids=["none wanted", "hiccups", "two slow steps", "no longer wanted", "probes from K=0"],
+)
+def test_drafts_that_are_not_wanted_or_only_briefly_missed_raise_no_warning(clock, steps):
+    fleet, member = Fleet(replace(SETTINGS, tuning=False), clock), Member("a", 0.8)
+    member.report(fleet, steps)
+    assert fleet.status().warnings == []
+
+
+def test_a_pin_at_0_ends_the_warning_about_drafts_at_once(clock):
+    fleet, member = Fleet(SETTINGS, clock), Member("a", 0.8)
+    member.report(fleet, delivered("set aside", 40))
+    assert fleet.status().warnings
+    fleet.pin(0)
+    assert fleet.status().warnings == []
+
+
+@pytest.mark.parametrize(
+    ("test", "held", "told"),
+    [
+        (SelfTest((0, 1, 2, 4)), None, None),
+        (SelfTest((4,)), "K is held", None),
+        (SelfTest((), "an option"), None, "The self-test was skipped: an option."),
+        (SelfTest((0, 4), "no drafts"), None, "skipped at K=1, 2: no drafts."),
+        (SelfTest((0, 1, 4)), None, "skipped at K=2: autotune.lengths has grown"),
+    ],
+)
+def test_the_status_says_what_the_self_test_left_out(test, held, told):
+    fleet, member = Fleet(SETTINGS), Member("a", 0.8, held=held, test=test)
+    member.report(fleet)
+    for status in (fleet.status(), member.state.status_alone()):
+        (replica,) = status.replicas
+        assert (replica.self_tested, replica.self_test_skipped) == ([*test.lengths], test.skipped)
+        warnings = [warning for warning in status.warnings if "self-test" in warning]
+        assert [told in warning for warning in warnings] == [True] * bool(told)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_status_of_a_release_without_the_self_tests_fields_is_still_shown():
+    fleet = Fleet(SETTINGS)
+    Member("a", 0.8, test=SelfTest((0,), "why")).report(fleet)
+    status = fleet.status()
+    assert b"SelfTest" not in pickle.dumps(status)  # that release has no such class
+    for name in ("self_tested", "self_test_skipped"):
+        del vars(status.replicas[0])[name]
+    assert across_releases([pickle.loads(pickle.dumps(status))]).model_dump()["replicas"][0]["id"]
+
+
+@pytest.mark.parametrize("method", ["observe", "plan", "remember", "explain"])
+def test_a_tuner_that_raises_is_told_once_and_stops_nothing(clock, caplog, monkeypatch, method):
+    fleet, member, numbers = Fleet(SETTINGS, clock), Member("a", 0.8), count()
+    member.work(fleet, clock)
+    with monkeypatch.context() as patch:
+        patch.setattr(Tuner, method, lambda *_: [].index(next(numbers)))
+        assert member.work(fleet, clock).best(8) > 0
+        fleet.pin(1)
+        fleet.register(Endpoint("d", "host", 1, "secret"), DrafterStatus(id="d", node="node"))
+        assert member.report(fleet).choose(8) == 1
+        assert member.reply.drafters
+        assert member.state.outlook.failing
+        status = fleet.status()
+    assert status.autotuner == "failing"
+    assert status.drafted_tokens == sum(member.state.totals.overall.drafted)
+    assert "failed with ValueError" in status.warnings[0]
+    assert [record.exc_info[0] for record in caplog.records] == [ValueError]
+    member.work(fleet, clock, reports=70)
+    assert (fleet.status().autotuner, fleet.status().warnings) == ("tuning", [])
+
+
+def test_memories_that_cannot_be_recalled_cost_only_a_cold_start(clock, monkeypatch):
+    member = Member("a", 0.8)
+    member.work(Fleet(SETTINGS, clock), clock)
+    monkeypatch.setattr(Tuner, "recall", lambda *_: 1 / 0)
+    member.state.disconnect("ZeroDivisionError: why")
+    alone = member.state.status_alone()
+    assert alone.autotuner == "failing"
+    assert "failed with ZeroDivisionError: why" in alone.warnings[-1]
+    restarted = Fleet(SETTINGS, clock)
+    assert member.work(restarted, clock).best(8) > 0
+    assert "ZeroDivisionError" in restarted.status().warnings[0]
 
 
 def test_without_tuning_k_is_the_largest_until_pinned(clock):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from drafting.plan import Plan
-from drafting.step import Mix, Step
+from drafting.step import Delivery, Mix, Step
 
 # Steps wait here for their replica to fetch them. If it never does, the oldest are dropped.
 _BACKLOG = 4096
@@ -29,6 +29,7 @@ class Recorder:
         self.drafted_k = k
         self._late_prefill = 0
         self._waited, self._stalls = 0.0, 0
+        self._delivery: Delivery | None = None
         self._busy_since: float | None = None
 
     def follow(self, plan: Plan) -> None:
@@ -56,9 +57,9 @@ class Recorder:
         mixed = k != next_k or k != self.drafted_k
         counts = bytes(accepted), bytes(drafted), prefill_tokens, context_tokens
         delays = self._waited, self._stalls, self._late_prefill
-        step = Step(k, seconds, *counts, mixed, *delays, mix)
+        step = Step(k, seconds, *counts, mixed, *delays, mix, self._delivery)
         self._steps.append(step)
-        self._waited, self._stalls = 0.0, 0
+        self._waited, self._stalls, self._delivery = 0.0, 0, None
         self.drafted_k = next_k
         self._late_prefill = prefill_tokens if self._in_flight else 0
         self._busy_since = now
@@ -75,6 +76,9 @@ class Recorder:
     def waited_for_drafters(self, seconds: float, stalls: int) -> None:
         self._waited += seconds
         self._stalls += stalls
+
+    def wanted_drafts(self, delivery: Delivery) -> None:
+        self._delivery = delivery
 
     def drafted_nothing(self) -> None:
         """No drafter was asked after the last step, so the next says nothing about its K."""

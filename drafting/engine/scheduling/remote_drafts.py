@@ -41,6 +41,8 @@ class SeparateScheduler(HostScheduler):
             drafts = self.remote.collect()
             self._waited = time.perf_counter() - began
             self.recorder.waited_for_drafters(self._waited, self.remote.stalls - stalls)
+            if begun and begun[1].passes:
+                self.recorder.wanted_drafts(self.remote.delivery(drafts))
         with costing_only_speed("choose drafts"):
             if begun:
                 self.hand_over(*begun, drafts, self.remote.confidences)

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,11 +27,16 @@ from drafting.engine.self_test import exercise, self_test
 from drafting.engine.sourcing import Sourcing
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.versions import cli_env_setup
+from drafting.engine.wishing import pass_on_wishes
+from drafting.errors import PacelineError
+from drafting.fleet.failures import cause_of
+from drafting.fleet.messages import SelfTest
 from drafting.plan import Plan
-from drafting.prices import Prices
 from drafting.remote.protocol import Endpoint
 from drafting.sources.history import Answer
 from drafting.step import Mix, Step
+
+logger = logging.getLogger("ray.serve")
 
 _CPU_WARM_UP_K = 2
 
@@ -47,8 +53,8 @@ class Engine:
         self.held = why_k_is_held(client.vllm_config)
         sourcing = Sourcing.of(client.vllm_config)
         self.looks_up = bool(sourcing and sourcing.max_tokens)
-        self._pads_copies = bool(sourcing and sourcing.on_v2 and sourcing.copy_widths)
         self._cleanup = cleanup
+        pass_on_wishes(client)
 
     @classmethod
     async def start(cls, options: Mapping[str, Any], staged: bool = False) -> "Engine":
@@ -99,7 +105,7 @@ class Engine:
         ranks = await core.call_utility_all_async("paceline_share", Answers(answers))
         return [Answer(**fields) for own in ranks for fields in own]
 
-    async def warm_up(self, prove: bool = False) -> None:
+    async def warm_up(self) -> None:
         """Run the paths that compile on first use, so that no user and no measurement pays."""
 
         async def generate(name: str, **sampling: Any) -> None:
@@ -118,13 +124,21 @@ class Engine:
         await asyncio.gather(
             generate("greedy", temperature=0, logprobs=logprobs), generate("sampled")
         )
-        if prove:
-            await self_test(self.client)
-        if prove and self._pads_copies:  # again, with tokens so cheap that the widest graphs run
-            k = config.num_speculative_tokens
-            await self.exchange(Plan(Plan.fixed(k).bands, prices=Prices.flat(), largest_k=k))
-            await self_test(self.client)
         await self.exchange(None)
+
+    async def prove(self, lengths: Iterable[int]) -> SelfTest:
+        """Raise unless it gives the target's own tokens at each K that it will be asked for."""
+        max_k = self.client.vllm_config.num_speculative_tokens
+        try:
+            result = await self_test(self.client, self.exchange, [max_k] if self.held else lengths)
+        except PacelineError:
+            raise
+        except Exception as error:
+            logger.exception("The self-test broke off")
+            cause = cause_of(error.__cause__ or error)  # vLLM's own wrapper has no message
+            raise PacelineError(f"its self-test broke off with {cause}") from error
+        await self.exchange(Plan.fixed(max_k))  # its steps and its plan are not the tuner's
+        return result
 
     async def exercise(self) -> None:
         """Make a little traffic, unless there is some."""

@@ -14,9 +14,9 @@ from ray import serve
 from cluster.ray_internals import proxy_host, replica_user_config
 from drafting.engine.generations import follow_generations
 from drafting.engine.launch import start_engine
-from drafting.engine.wishing import pass_on_wishes, tokenize_prediction
+from drafting.engine.wishing import tokenize_prediction
 from drafting.errors import WARNING_PREFIX, PacelineError, raise_errors
-from drafting.fleet.messages import Replica
+from drafting.fleet.messages import Replica, SelfTest
 from drafting.fleet.replica_state import ReplicaState
 from drafting.spec import EngineSpec
 from serve.config import Config
@@ -39,6 +39,8 @@ from serve.telemetry.tracing import start_tracing, stop_tracing
 if TYPE_CHECKING:
     from drafting.engine.server import Engine
 
+_SYNTHETIC = "synthetic acceptance gives wrong tokens on purpose; never serve users with it"
+
 
 async def _take_keys() -> Keys:
     """Out of the environment, which vLLM hands on to its workers and may log."""
@@ -60,11 +62,11 @@ def _engine_spec(config: Config, args: Config) -> EngineSpec:
     return replace(spec, speculation=replace(spec.speculation, lengths=lengths))
 
 
-def _this_replica(engine: "Engine") -> Replica:
+def _this_replica(engine: "Engine", test: SelfTest) -> Replica:
     context = serve.get_replica_context()
     release = (context.code_version or "")[:12]
     return Replica(
-        context.replica_tag, socket.gethostname(), engine.device_name, engine.held, release
+        context.replica_tag, socket.gethostname(), engine.device_name, engine.held, release, test
     )
 
 
@@ -79,10 +81,15 @@ class Target:
         config = self._configured(user_config)
         spec, keys = _engine_spec(config, self._args), await _take_keys()
         self._engine = await start_engine(spec, claim_cpu_share(config) if spec.on_cpu else None)
+        await self._engine.warm_up()
         # A benchmark may ask for made-up acceptance. What is rolled out never may.
-        await self._engine.warm_up(prove=not spec.is_synthetic or user_config is not None)
+        if spec.is_synthetic and user_config is None:
+            test = SelfTest(skipped=_SYNTHETIC)
+        else:
+            drafter = spec.speculation
+            test = await self._engine.prove([*drafter.lengths, drafter.max_k] if drafter else [0])
 
-        replica = _this_replica(self._engine)
+        replica = _this_replica(self._engine, test)
         self._loop = ControlLoop(self._engine, ReplicaState(replica, config.fleet_settings()))
         await self._loop.start()
 
@@ -98,7 +105,6 @@ class Target:
         traffic = Traffic(config.max_requests, round(config.limits.max_body_mib * 2**20))
         publish(ReplicaMetrics(self._loop, traffic, ailment))
         add_routes(engine.app, self._loop, ailment)
-        pass_on_wishes(engine.client)
         tokenize = partial(tokenize_prediction, engine.client)
         engine.wrap(lambda app: HeedWishes(app, tokenize, self._looks_up))
         engine.wrap(StopWhenLeft)

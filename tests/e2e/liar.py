@@ -1,17 +1,31 @@
-"""A worker whose verification is broken, as a wrong kernel might leave it."""
+"""Workers whose verification is broken, as a wrong kernel might leave it."""
 
-from vllm.v1.sample import rejection_sampler
-
+from drafting.engine.support import limits
 from drafting.engine.workers.cpu import CpuWorker
 
 
 class Liar(CpuWorker):
-    def load_model(self, *args, **kwargs):
-        verify = rejection_sampler.rejection_sample
+    lengths = range(1, 65)
 
-        def off_by_one(*args, **kwargs):
-            tokens = verify(*args, **kwargs)
-            return tokens - (tokens > 0).int()
+    def execute_model(self, scheduler_output):
+        self._drafts = scheduler_output.scheduled_spec_decode_tokens
+        return super().execute_model(scheduler_output)
 
-        rejection_sampler.rejection_sample = off_by_one
-        super().load_model(*args, **kwargs)
+    def sample_tokens(self, *args, **kwargs):
+        output = super().sample_tokens(*args, **kwargs)
+        for name, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False):
+            if tokens and len(self._drafts.get(name, ())) in self.lengths:
+                tokens[-1] = abs(tokens[-1] - 1)
+        return output
+
+
+class LiarAtThree(Liar):
+    lengths = (3,)
+
+
+class Unheld(CpuWorker):
+    """Lets K change on a hybrid model. The scheduler is made later, in the same process."""
+
+    def __init__(self, *args, **kwargs):
+        limits.needs_whole_drafts = lambda _: False
+        super().__init__(*args, **kwargs)

@@ -1,8 +1,12 @@
 """Plain `serve run` with a drafter, through the `openai` client."""
 
+import contextlib
 import json
+import os
 import re
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +15,7 @@ import pytest
 
 from serve.bench.ports import free_port
 from serve.bench.results import read_results
-from tests.servers import FROZEN_ENGINE_SECONDS, eventually, paceline, serving
+from tests.servers import FROZEN_ENGINE_SECONDS, ROOT, eventually, paceline, serving
 from tests.tiny import args_for
 
 PROMPT, TOKENS = "Tell me a story.", 1500
@@ -33,6 +37,14 @@ def unpinned(server):
 
 def rounds(server, k):
     return server.status()["by_k"].get(str(k), {}).get("rounds", 0)
+
+
+def test_the_self_test_has_covered_every_k_on_offer(server):
+    status = server.status()
+    assert [(r["self_tested"], r["self_test_skipped"]) for r in status["replicas"]] == [
+        ([0, 2, 4], None)
+    ]
+    assert not any("self-test" in warning for warning in status["warnings"])
 
 
 def test_k_changes_in_mid_stream_and_the_text_is_that_without_speculation(server, plain_text):
@@ -194,6 +206,67 @@ def test_bench_keeps_a_repeated_prompt_from_the_prefix_cache(server, tmp_path):
 @pytest.mark.parametrize("kind", ["streaming", "waiting", "queued"])
 def test_twenty_clients_that_leave_stop_their_generations(server, kind):
     server.leave_twenty_times(kind, max_num_seqs=8)
+
+
+BREAK_THE_FLEET = """
+import sys, ray
+from cluster.ray_internals import AUTOTUNER, serve_actor, serve_actors
+ray.init(sys.argv[1], log_to_driver=False)
+(name,) = (name for name in serve_actors("") if AUTOTUNER in name)
+
+def break_only(autotuner, method):
+    fleet = vars(autotuner._fleet)
+    fleet.pop(vars(autotuner).get("broken"), None)
+    fleet[method], autotuner.broken = lambda *_: {}["no such key"], method
+
+for line in sys.stdin:
+    ray.get(serve_actor(name).__ray_call__.remote(break_only, line.strip()))
+    print("broken", flush=True)
+"""
+
+
+@contextlib.contextmanager
+def breaking_the_fleet(server):
+    """Gives a function that makes one method of the running `Fleet` raise, and no other."""
+    words = server.named("raylet/raylet")[0].cmdline()
+    (address,) = (word.partition("=")[2] for word in words if word.startswith("--gcs-address="))
+    with subprocess.Popen(
+        [sys.executable, "-c", BREAK_THE_FLEET, address],
+        cwd=ROOT,
+        env=os.environ | {"RAY_AUTH_MODE": "token"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as driver:
+
+        def break_only(method):
+            print(method, file=driver.stdin, flush=True)
+            assert "broken\n" in driver.stdout
+
+        try:
+            yield break_only
+        finally:
+            break_only("nothing")
+
+
+def test_a_failure_inside_the_autotuner_is_told_as_such_and_costs_no_token(server, plain_text):
+    def refused():  # on a busy machine, a call may first time out
+        response = server.http.put("/speculation", json={"pinned": None})
+        return response.status_code == 500 and response
+
+    cause = "KeyError: 'no such key'"
+    with breaking_the_fleet(server) as break_only:
+        for method in ("status", "report", "pin"):
+            break_only(method)
+            response = eventually(refused, 60)
+            assert cause in response.text
+            assert server.complete(PROMPT, 100).choices[0].text == plain_text(PROMPT, 100)
+            status = server.status()
+            assert status["autotuner"] == "failing"
+            assert any(cause in warning for warning in status["warnings"])
+    logs = server.ray_logs()
+    assert logs.count(f"Paceline warning: The Autotuner failed with {cause}") == 1
+    assert "in <lambda>" in logs.partition("Paceline warning: The Autotuner failed")[2][:2000]
 
 
 def test_killing_the_autotuner_loses_nothing(server, plain_text):

@@ -1,5 +1,6 @@
 """Workers whose verification is broken, as a wrong kernel might leave it."""
 
+from drafting.engine.patches.gated_delta_net import SHORT_DRAFTS
 from drafting.engine.support import limits
 from drafting.engine.workers.cpu import CpuWorker
 
@@ -24,8 +25,13 @@ class LiarAtThree(Liar):
 
 
 class Unheld(CpuWorker):
-    """Lets K change on a hybrid model. The scheduler is made later, in the same process."""
+    """Lets K change on a hybrid model, with vLLM's own kernel. The scheduler is made later, in the
+    same process."""
 
     def __init__(self, *args, **kwargs):
         limits.needs_whole_drafts = lambda _: False
         super().__init__(*args, **kwargs)
+
+    def load_model(self, *args, **kwargs):
+        super().load_model(*args, **kwargs)
+        SHORT_DRAFTS.undo()

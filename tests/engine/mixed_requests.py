@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from drafting.counts import Totals
+from drafting.engine.patches.gated_delta_net import ONE_TOKEN_PROMPTS
 from drafting.engine.patches.refusals import lift_refusals
 from drafting.prices import Prices
 from tests.engine import scenario
@@ -196,6 +197,8 @@ def with_drafts(args, runner, numbers):
 def on_plain_vllm(args, runner, numbers):
     """Its V1 runner is right only about one request at a time."""
     engine = scenario.start(args, runner, plain=True)
+    if engine.model_config.is_hybrid:
+        ONE_TOKEN_PROMPTS.apply()  # or it would not live to be compared with
     if runner == "V1":
         batches = [[play(engine, [alone])[0] for alone in batch(n)] for n in numbers]
     else:

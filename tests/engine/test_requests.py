@@ -17,6 +17,11 @@ from tests.tiny import PAIRS, args_for
 OPTIONS = {
     "": ({}, {}),
     "lora": ({"enable_lora": True, "max_loras": 2}, {}),
+    "hybrid": (
+        {"dtype": "bfloat16", "num_gpu_blocks_override": None, "block_size": None}
+        | {"enable_prefix_caching": False},
+        {},
+    ),
     "sampled drafts": ({}, {"draft_sample_method": "probabilistic"}),
 }
 
@@ -95,6 +100,25 @@ def check_requests(models, pair, runner, options, batches):
 @pytest.mark.parametrize(("pair", "runner", "options", "batches"), CASES)
 def test_each_request_gets_what_it_gets_without_a_drafter(models, pair, runner, options, batches):
     check_requests(models, pair, runner, options, batches)
+
+
+@pytest.mark.extended
+def test_a_hybrid_model_on_a_cpu(models):
+    """Its kernels need bfloat16, in which near ties change one answer in about fifty."""
+    job = models, "hybrid", "V1", "hybrid", 12
+    plain, paced = without_a_drafter(*job)["batches"], with_a_drafter(*job)["batches"]
+    same = []
+    for number, (expected, rounds) in enumerate(zip(plain, paced, strict=True)):
+        requests = mixed_requests.batch(number)
+        for (_, sampling), wanted, *found in zip(requests, expected, *rounds, strict=True):
+            if "0" not in wanted or (sampling["temperature"] and "seed" not in sampling):
+                continue
+            for got in (choices["0"] for choices in found):
+                same.append(got["tokens"] == wanted["0"]["tokens"])
+                if sampling.get("logprobs") == 1:  # it starts from no other request's state
+                    first = [max(c["logprobs"][0].values()) for c in (got, wanted["0"])]
+                    assert first[0] == pytest.approx(first[1], abs=0.1), (number, sampling)
+    assert sum(same) > 0.9 * len(same) > 50
 
 
 def test_requests_draw_on_every_sampling_parameter():

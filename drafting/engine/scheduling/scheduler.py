@@ -16,7 +16,7 @@ from drafting.engine.patches.apply import override
 from drafting.engine.scheduling.recorder import Recorder
 from drafting.engine.scheduling.request_tally import RequestTally
 from drafting.engine.scheduling.wishes import Wishes
-from drafting.engine.support.limits import needs_whole_drafts, why_k_is_held
+from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.versions import release
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
@@ -77,7 +77,10 @@ class PacedScheduler(Scheduler):
         self.wishes: dict[str, Wishes] = {}
         self._admission_limit: int = self.max_num_active_reqs
         live = self.k and not why_k_is_held(self.vllm_config)
-        override(self, "dynamic_sd_lookup", lambda _: _PlanLookup(self) if live else None)
+        # Without any table vLLM pads a prompt of one token to look like a draft, and a hybrid
+        # model then starts it from the state that another request left.
+        held = [self.k] * (self.max_num_running_reqs + 1) if self.k else None
+        override(self, "dynamic_sd_lookup", lambda _: _PlanLookup(self) if live else held)
 
     def exchange(self, plan: Plan | None, drafters: Sequence[Endpoint] = ()) -> list[Step]:
         """Follow a new plan, and hand over the steps recorded since the last call."""
@@ -105,10 +108,9 @@ class PacedScheduler(Scheduler):
         return k
 
     def cap_drafts(self) -> None:
-        if self.wishes and not needs_whole_drafts(self.vllm_config):
-            for name, wishes in self.wishes.items():
-                request = self.requests[name]
-                request.spec_token_ids = request.spec_token_ids[: wishes.max_k]
+        for name, wishes in self.wishes.items():
+            request = self.requests[name]
+            request.spec_token_ids = request.spec_token_ids[: wishes.max_k]
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         self.cap_drafts()

@@ -91,14 +91,13 @@ def hybrid_faults(spec: EngineSpec, target: "Checkpoint") -> Iterator[Fault]:
         return
     if "linear_attention" not in str(target.get("layer_types")):
         return
-    why = "on a CPU, vLLM gives a hybrid model wrong tokens whenever a draft is shorter than K"
+    why = "on a CPU, vLLM's kernel for a hybrid model takes no draft that is shorter than K"
     if spec.speculation.method in ("ngram", "lookup") or spec.speculation.separate:
         yield Fault(
             "drafter", f"{why}, as these drafts often are; use colocated mtp, or no drafter"
         )
     else:
-        note = f"{why}, so K will be held at {spec.speculation.max_k}; avoid structured output too"
-        yield Fault("drafter", note, "warning")
+        yield Fault("drafter", f"{why}, so K will be held at {spec.speculation.max_k}", "warning")
     if spec.engine_args.get("enable_prefix_caching") is not False:
         key = "target.engine_args.enable_prefix_caching"
         yield Fault(key, "a hybrid model cannot speculate with it on a CPU; set it to false")
@@ -114,7 +113,7 @@ def why_k_is_held(vllm_config: Any) -> str | None:
     if not k:
         return None
     if needs_whole_drafts(vllm_config):
-        return f"K is held at {k}: on a CPU, vLLM gives a hybrid model wrong tokens at any other K."
+        return f"K is held at {k}: on a CPU, vLLM's kernel for a hybrid model takes no other K."
     if vllm_config.parallel_config.pipeline_parallel_size > 1:
         return (
             f"K is held at {k}: pipeline stages work on several steps at once, so no step's time "

@@ -16,6 +16,11 @@ from drafting.engine.kernels.int8 import quantize
 from drafting.engine.options import INT8_DRAFTS, IS_DRAFTER
 from drafting.engine.patches.apply import override
 from drafting.engine.patches.compiled_models import REUSE_COMPILED
+from drafting.engine.patches.gated_delta_net import (
+    ONE_TOKEN_CHUNKS,
+    ONE_TOKEN_PROMPTS,
+    SHORT_DRAFTS,
+)
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.workers.base import OutsideDraftWorker
 from drafting.engine.workers.deferred import DeferredDrafter, Drafted
@@ -29,6 +34,9 @@ class CpuWorker(OutsideDraftWorker, CPUWorker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         REUSE_COMPILED.apply()
+        if self.model_config.is_hybrid:
+            for patch in (ONE_TOKEN_CHUNKS, ONE_TOKEN_PROMPTS, SHORT_DRAFTS):
+                patch.apply()
         # The compiler cannot follow that kernel.
         halved = self.model_config.enforce_eager and not self._multiplies_in_bf16
         with half_weights() if halved else nullcontext():

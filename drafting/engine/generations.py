@@ -49,6 +49,13 @@ generations: ContextVar[list[Generation] | None] = ContextVar("generations", def
 """Set it to a list, and the generations that are started in that context are added to it."""
 
 
+def follow(request: Any, state: Any) -> Generation:
+    """Before vLLM sends the request to the engine. Its headers come back with every output."""
+    request.trace_headers = {**(request.trace_headers or {}), TALLY_HEADER: ""}
+    generation: Generation = vars(state).setdefault("paceline", Generation(state, time.monotonic()))
+    return generation
+
+
 def follow_generations(client: Any) -> None:
     # vLLM's own tracing is indeed off, but the request is traced.
     logging.getLogger("vllm.tracing.utils").addFilter(lambda r: "is disabled" not in str(r.msg))
@@ -58,11 +65,7 @@ def follow_generations(client: Any) -> None:
     def add_and_follow(request: Any, *args: Any, **kwargs: Any) -> None:
         add_request(request, *args, **kwargs)
         if (followed := generations.get()) is not None:
-            state = processor.request_states[request.request_id]
-            state.paceline = Generation(state, time.monotonic())
-            followed.append(state.paceline)
-            # vLLM sends the request to the engine next, and these come back with every output.
-            request.trace_headers = {**(request.trace_headers or {}), TALLY_HEADER: ""}
+            followed.append(follow(request, processor.request_states[request.request_id]))
 
     def process_and_note(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         states = processor.request_states

@@ -22,6 +22,8 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from drafting.engine.arguments import Arguments
+from drafting.engine.generations import follow_generations
+from drafting.engine.patches.refusals import lift_refusals
 from drafting.engine.scheduling.factory import Answers, Instructions
 from drafting.engine.self_test import exercise, self_test
 from drafting.engine.sourcing import Sourcing
@@ -54,7 +56,9 @@ class Engine:
         sourcing = Sourcing.of(client.vllm_config)
         self.looks_up = bool(sourcing and sourcing.max_tokens)
         self._cleanup = cleanup
+        lift_refusals(client.vllm_config)
         pass_on_wishes(client)
+        follow_generations(client)
 
     @classmethod
     async def start(cls, options: Mapping[str, Any], staged: bool = False) -> "Engine":

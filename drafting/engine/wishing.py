@@ -1,4 +1,4 @@
-"""Passes an HTTP request's wishes to the engine, and counts what came of its prediction."""
+"""Passes an HTTP request's wishes to the engine, and counts what came of its drafts."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from drafting.engine.generations import follow
 from drafting.engine.patches.apply import override
 from drafting.engine.scheduling.wishes import Wishes
 from drafting.errors import PacelineError
@@ -17,6 +18,13 @@ class Wished:
     wishes: Wishes
     choices: list[Any] = field(default_factory=list)
     """vLLM's state of each."""
+    tallied: bool = False
+    """Whether the engine is to count its drafts."""
+
+    def draft_counts(self) -> tuple[int, int]:
+        """The tokens drafted and accepted so far, of all choices."""
+        tallies = [choice.paceline.speculation for choice in self.choices]
+        return sum(tally.drafted for tally in tallies), sum(tally.accepted for tally in tallies)
 
     def prediction_counts(self) -> tuple[int, int]:
         """Its tokens that appeared in the answers, and those that did not."""
@@ -33,6 +41,7 @@ wished: ContextVar[Wished | None] = ContextVar("wished", default=None)
 
 
 def pass_on_wishes(client: Any) -> None:
+    """Counts come back only after `follow_generations`."""
     processor = client.output_processor
 
     def wishing(add_request: Any) -> Any:
@@ -41,6 +50,8 @@ def pass_on_wishes(client: Any) -> None:
             if current := wished.get():  # vLLM sends the request to the engine next
                 current.wishes.send_with(request)
                 current.choices.append(processor.request_states[request.request_id])
+                if current.tallied:
+                    follow(request, current.choices[-1])
 
         return add
 

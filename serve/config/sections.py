@@ -190,6 +190,9 @@ class LimitsConfig(Section):
 
     max_body_mib: Annotated[float, Field(gt=0, le=4096, strict=True)] = 32.0
 
+    max_body_s: Annotated[float, Field(gt=0, le=3600, strict=True)] = 30.0
+    """The time in which a request's body must arrive."""
+
     max_step_s: Annotated[float, Field(ge=1, strict=True)] = 600.0
     """An engine that is busy with one step for longer is taken to hang."""
 

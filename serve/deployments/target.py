@@ -12,7 +12,6 @@ from fastapi import FastAPI
 from ray import serve
 
 from cluster.ray_internals import proxy_host, replica_user_config
-from drafting.engine.generations import follow_generations
 from drafting.engine.launch import start_engine
 from drafting.engine.wishing import tokenize_prediction
 from drafting.errors import WARNING_PREFIX, PacelineError, raise_errors
@@ -102,7 +101,10 @@ class Target:
 
     def _open(self, config: Config, keys: Keys, name: str) -> None:
         engine, ailment = self._engine, self._watchdog.ailment
-        traffic = Traffic(config.max_requests, round(config.limits.max_body_mib * 2**20))
+        limits = config.limits
+        traffic = Traffic(
+            config.max_requests, round(limits.max_body_mib * 2**20), limits.max_body_s
+        )
         publish(ReplicaMetrics(self._loop, traffic, ailment))
         add_routes(engine.app, self._loop, ailment)
         tokenize = partial(tokenize_prediction, engine.client)
@@ -111,7 +113,6 @@ class Target:
         engine.wrap(lambda app: Admission(app, keys, traffic, ailment))
         if provider := start_tracing(config.tracing, name):
             self._tracing, tracer = provider, provider.get_tracer("paceline")
-            follow_generations(engine.client)
             put_trace_ids_in_logs()
             engine.wrap(lambda app: TraceRequests(app, tracer, config))
 

@@ -1,5 +1,7 @@
-"""Refuses what may not reach vLLM's app: no key, a closed route, no room, or too large a body."""
+"""Keeps from vLLM's app: no key, a closed route, no room, or a body too large or too slow."""
 
+import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,10 +12,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from drafting.engine.support.routes import is_for_clients
+from serve.http.bodies import beginning_with
 from serve.http.errors import error_response
 from serve.http.keys import Keys
 
-_STATUSES = {"key": 401, "too_large": 413, "overload": 429, "engine": 503}
+_STATUSES = {"key": 401, "slow_body": 408, "too_large": 413, "overload": 429, "engine": 503}
+_CROWDED_BODY_SECONDS = 2.0
+"""The deadline while so many bodies are unfinished that they might fill Serve's own slots."""
 
 
 @dataclass
@@ -22,7 +27,10 @@ class Traffic:
 
     max_requests: int
     max_body_bytes: int
+    max_body_seconds: float = 30.0
     in_flight: int = 0
+    arriving: int = 0
+    """Requests whose body is unfinished. They are not yet in flight."""
     refused: Counter[str] = field(default_factory=lambda: Counter(dict.fromkeys(_STATUSES, 0)))
 
 
@@ -32,7 +40,7 @@ class _RefusedError(Exception):
 
 
 class Admission:
-    """The app gets a POST's body whole, in its first message."""
+    """The app gets the body of a POST or PUT whole, in its first message."""
 
     def __init__(
         self, app: ASGIApp, keys: Keys, traffic: Traffic, ailment: Callable[[], str | None]
@@ -44,7 +52,12 @@ class Admission:
             return await self._app(scope, receive, send)
         try:
             self._check_access(scope)
-            if scope.get("method", "POST") != "POST":  # probes and scrapes pass a full queue
+            method = scope.get("method")
+            if method == "POST":
+                self._check_room()  # so that no body is read in vain
+            if method in ("POST", "PUT"):
+                receive = beginning_with(await self._body_in_time(scope, receive), receive)
+            if method not in ("POST", None):  # probes and scrapes pass a full queue
                 return await self._app(scope, receive, send)
             return await self._admit(scope, receive, send)
         except _RefusedError as refusal:
@@ -66,23 +79,39 @@ class Admission:
         if path != "/speculation" and not is_for_clients(path):
             raise _RefusedError("route", "there is no such route; see /docs", 404)
 
-    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def _check_room(self) -> None:
         traffic = self._traffic
         if problem := self._ailment():
             raise _RefusedError("engine", f"{problem}, and is being replaced; try again")
         if traffic.in_flight >= traffic.max_requests:
             full = f"this replica has its limit of {traffic.max_requests} requests; try again"
             raise _RefusedError("overload", full)
-        traffic.in_flight += 1
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._check_room()
+        self._traffic.in_flight += 1
         try:
-            first = [await self._body(scope, receive)] if scope["type"] == "http" else []
-
-            async def replay() -> Message:
-                return first.pop() if first else await receive()
-
-            await self._app(scope, replay, send)
+            await self._app(scope, receive, send)
         finally:
-            traffic.in_flight -= 1
+            self._traffic.in_flight -= 1
+
+    async def _body_in_time(self, scope: Scope, receive: Receive) -> Message:
+        traffic, reading = self._traffic, asyncio.ensure_future(self._body(scope, receive))
+        deadline = time.monotonic() + traffic.max_body_seconds
+        traffic.arriving += 1
+        try:
+            while (seconds := deadline - time.monotonic()) > 0:
+                await asyncio.wait([reading], timeout=min(seconds, _CROWDED_BODY_SECONDS))
+                if reading.done():
+                    return reading.result()
+                if traffic.arriving > traffic.max_requests:
+                    crowded = "the body is late, and this replica waits for too many; try again"
+                    raise _RefusedError("slow_body", crowded)
+            limit = f"limits.max_body_s ({traffic.max_body_seconds:g} s)"
+            raise _RefusedError("slow_body", f"the body did not arrive within {limit}; try again")
+        finally:
+            traffic.arriving -= 1
+            reading.cancel()
 
     async def _body(self, scope: Scope, receive: Receive) -> Message:
         limit, declared = self._traffic.max_body_bytes, Headers(scope=scope).get("content-length")

@@ -10,6 +10,8 @@ def error_response(status: int, message: str) -> JSONResponse:
     kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error")
     body = {"error": {"message": message, "type": kind, "param": None, "code": status}}
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    if status == 408:  # the rest of the body must not be read as a request
+        headers["Connection"] = "close"
     if status in RETRY_AFTER_SECONDS:
         headers["Retry-After"] = str(RETRY_AFTER_SECONDS[status])
     return JSONResponse(body, status, headers)

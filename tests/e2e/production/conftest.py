@@ -24,7 +24,7 @@ def collector():
 def server(request, models, collector, tmp_path_factory):
     args = args_for(models, "draft_model", max_num_seqs=RUNNING)
     args["drafter"]["model"] = args["target"]["model"]  # so that whole blocks are accepted
-    args["limits"] = {"max_queued_requests": QUEUED, "max_body_mib": 1}
+    args["limits"] = {"max_queued_requests": QUEUED, "max_body_mib": 1, "max_body_s": 8}
     env = {
         "PACELINE_API_KEY": f"{KEY}\n",
         "PACELINE_ADMIN_KEY": ADMIN_KEY,

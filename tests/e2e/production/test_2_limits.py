@@ -1,3 +1,5 @@
+import contextlib
+import select
 import socket
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
@@ -51,6 +53,30 @@ def test_an_oversized_body_is_refused_before_it_is_read(server):
         with socket.create_connection(address, HANG_SECONDS) as client:
             client.sendall(f"{head}{header}\r\n\r\n".encode() + start)
             assert client.recv(12) == b"HTTP/1.1 413"
+
+
+@pytest.mark.parametrize("count", [RUNNING + QUEUED, 48])
+def test_unfinished_bodies_take_no_slot_and_get_408(server, count):
+    """48 of them would fill Serve's own slots too."""
+    start = f"HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {ADMIN_KEY}\r\n"
+    start += "Content-Length: 99\r\n\r\n{"
+    address = "127.0.0.1", server.http.base_url.port
+    with contextlib.ExitStack() as stack:
+        clients = [
+            stack.enter_context(socket.create_connection(address, HANG_SECONDS))
+            for _ in range(count + 1)
+        ]
+        for client in clients[1:]:
+            client.sendall(f"POST /v1/completions {start}".encode())
+        if count == RUNNING + QUEUED:
+            assert server.complete("a", 2).usage.completion_tokens == 2
+            assert server.metric("paceline_requests_in_flight") == 0
+            assert not select.select(clients, [], [], 0)[0]  # they are all still waiting
+        clients[0].sendall(f"PUT /speculation {start}".encode())
+        answers = [client.recv(12) for client in clients]
+    assert answers.count(b"HTTP/1.1 408") > RUNNING + QUEUED
+    assert set(answers) <= {b"HTTP/1.1 408", b"HTTP/1.1 429"}
+    assert server.complete("a", 2).usage.completion_tokens == 2
 
 
 @pytest.mark.parametrize("body", [b"{", b"\xff\xfe{", b"[]", b'{"prompt": "%s"}' % (b"a " * 3000)])

@@ -10,6 +10,8 @@ controller_options:
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "5000"
       RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
       RAY_task_events_report_interval_ms: "0"
+      # A dead proxy is then replaced in seconds.
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: cluster.ray_internals:watch_proxies
 
 applications:
   - name: chat

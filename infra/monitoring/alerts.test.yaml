@@ -56,7 +56,7 @@ tests:
         exp_alerts:
           - exp_labels: {application: lost, severity: warning}
             exp_annotations:
-              summary: Replicas cannot reach the Autotuner, so K no longer follows the load.
+              summary: The Autotuner is unreachable or failing, so K no longer follows the load.
       - {eval_time: 2m, alertname: PacelineDown}
       - eval_time: 5m
         alertname: PacelineDown

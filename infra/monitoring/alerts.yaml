@@ -28,7 +28,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: Replicas cannot reach the Autotuner, so K no longer follows the load.
+          summary: The Autotuner is unreachable or failing, so K no longer follows the load.
 
       - alert: PacelineDown
         expr: up{job="paceline"} == 0

@@ -204,4 +204,4 @@ def test_a_hybrid_model_on_a_cpu(models):
     assert "enable_prefix_caching" in faults(args)[0]
     assert "held at 4" in faults(args, "warning")[-1]
     args["drafter"]["method"] = "ngram"
-    assert "wrong tokens" in faults(args)[0]
+    assert "shorter than K" in faults(args)[0]

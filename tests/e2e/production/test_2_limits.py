@@ -57,7 +57,7 @@ def test_an_oversized_body_is_refused_before_it_is_read(server):
 
 @pytest.mark.parametrize("count", [RUNNING + QUEUED, 48])
 def test_unfinished_bodies_take_no_slot_and_get_408(server, count):
-    """48 of them would fill Serve's own slots too."""
+    """Beyond the limit of requests, they have less time."""
     start = f"HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {ADMIN_KEY}\r\n"
     start += "Content-Length: 99\r\n\r\n{"
     address = "127.0.0.1", server.http.base_url.port

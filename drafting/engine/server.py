@@ -23,11 +23,13 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from drafting.engine.arguments import Arguments
 from drafting.engine.generations import follow_generations
+from drafting.engine.patches.capacity import refuse_what_does_not_fit
 from drafting.engine.patches.refusals import lift_refusals
 from drafting.engine.scheduling.factory import Answers, Instructions
 from drafting.engine.self_test import exercise, self_test
 from drafting.engine.sourcing import Sourcing
 from drafting.engine.support.limits import why_k_is_held
+from drafting.engine.token_by_token import split_streams
 from drafting.engine.versions import cli_env_setup
 from drafting.engine.wishing import pass_on_wishes
 from drafting.errors import PacelineError
@@ -59,6 +61,9 @@ class Engine:
         lift_refusals(client.vllm_config)
         pass_on_wishes(client)
         follow_generations(client)
+        refuse_what_does_not_fit(client.input_processor)
+        if client.vllm_config.speculative_config:
+            split_streams(client)
 
     @classmethod
     async def start(cls, options: Mapping[str, Any], staged: bool = False) -> "Engine":

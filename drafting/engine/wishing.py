@@ -20,6 +20,8 @@ class Wished:
     """vLLM's state of each."""
     tallied: bool = False
     """Whether the engine is to count its drafts."""
+    token_by_token: bool = False
+    """Whether its stream passes through a tool parser."""
 
     def draft_counts(self) -> tuple[int, int]:
         """The tokens drafted and accepted so far, of all choices."""

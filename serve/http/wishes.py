@@ -44,6 +44,7 @@ class _Prediction(msgspec.Struct):
 class _Body(msgspec.Struct):
     speculation: _Speculation | None = None
     prediction: _Prediction | None = None
+    tools: msgspec.Raw = msgspec.Raw()
 
 
 def _read(body: bytes) -> _Body:
@@ -88,6 +89,7 @@ class HeedWishes:
         except PacelineError as refusal:
             return await error_response(400, str(refusal))(scope, receive, send)
         if current:
+            current.token_by_token = bytes(body.tools) not in (b"", b"null", b"[]")
             current.tallied = bool(body.speculation and body.speculation.include_usage)
             if current.tallied and path.endswith("completions"):
                 first = {**first, "body": _ending_in_usage(first["body"])}

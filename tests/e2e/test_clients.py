@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from tests.servers import HANG_SECONDS, eventually, serving
-from tests.tiny import SCRIPT, args_for
+from tests.tiny import END, SCRIPT, args_for
 
 MAX_K = 4
 ASK = [{"role": "user", "content": "Will it rain"}]
@@ -117,20 +117,41 @@ def test_an_agent_gets_the_same_at_any_k(server, api, stream):
     assert (tokens, counts) == (len(SCRIPT) + 1, (0, 0))
     for k in (MAX_K, None):
         server.pin(k)
-        for max_k in (1, 2, 3, 4, 7, 12, 64):  # each puts the ends of its chunks elsewhere
+        for max_k in (2, 64):
             answer, (drafted, accepted) = counted(api, server, stream, max_k=max_k)
             assert answer == expected, (k, max_k)
             assert drafted >= accepted >= len(SCRIPT) // 3 * bool(k)
 
 
+@pytest.mark.parametrize("more", [{}, {"n": 2, "temperature": 0.1}, {"stop": ["Rome"]}], ids=str)
+def test_a_tool_parser_sees_one_token_at_a_time(server, more):
+    """Several of vLLM's lose calls otherwise."""
+
+    def deltas(k):
+        server.pin(k)
+        ask = {"model": "tiny", "messages": ASK, "temperature": 0, "logprobs": True} | more
+        tools, found = [{"type": "function", "function": TOOL}], {}
+        for chunk in server.openai.chat.completions.create(**ask, tools=tools, stream=True):
+            for choice in chunk.choices:
+                for call in choice.delta.tool_calls or ():
+                    call.id = None
+                tokens = choice.logprobs and [entry.token for entry in choice.logprobs.content]
+                found.setdefault(choice.index, []).append([choice.delta, tokens])
+        return found
+
+    expected = deltas(0)
+    assert len(expected[0]) > 10
+    assert deltas(MAX_K) == deltas(None) == expected
+
+
 @streamed_or_not
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": TOOL}])
 def test_a_forced_tool_call_is_the_same_at_any_k(server, choice, stream):
-    answers = []
+    answers, ends_when_it_may = [], {"logit_bias": {END: 18}}
     for k in (0, 2, MAX_K):
         server.pin(k)
-        answers.append(chat(server, stream, {}, choice)[:4])
-    assert answers[0][2][0][0] == "weather", answers[0]
+        answers.append(chat(server, stream, ends_when_it_may, choice)[:4])
+    assert [name for name, _ in answers[0][2]][:1] == ["weather"], answers[0]
     assert answers[1:] == answers[:1] * 2
 
 

@@ -92,6 +92,21 @@ KNOWN = [
     ([2, THINK], SEEDED | {"thinking_token_budget": 4}),
 ]
 KNOWN[5][1]["logit_bias"] = {2: 100}
+# Plain vLLM's engine does not survive all of these, so they are only to be answered or refused.
+EXTREMES = [
+    {"seed": 2**63 + 5},
+    {"logprob_token_ids": []},
+    {"allowed_token_ids": [5] * 1025},
+    {"min_tokens": 1, "stop_token_ids": list(range(129))},
+    {"min_tokens": 2**40, "max_tokens": 2**41},
+    {"bad_words": ["!" * (100 + n) for n in range(11)]},
+    {"thinking_token_budget": 2**40},
+    {"allowed_token_ids": [2], "bad_words": ["#"], "logprobs": 2, "top_p": 0.5},  # nothing is left
+    {"logit_bias": {1: 1e39, 2: -1e39, 3: float("nan")}, "logprobs": 1},
+    {"repetition_penalty": 1e-300, "top_p": 1e-300, "min_p": 1e-300},
+    {"repetition_penalty": 1e300, "top_k": 2**40, "logprobs": 1},
+    {"repetition_detection": {"max_pattern_size": 2**40, "min_count": 2**40}},
+]
 
 
 def request(rng):
@@ -181,7 +196,10 @@ def play(engine, requests, salt=None, rng=None):
 def with_drafts(args, runner, numbers):
     """Each batch twice: the second time, the history drafts its answers far beyond K."""
     engine, scheduler = scenario.start_restless(args, runner)
+    from drafting.engine.patches.capacity import refuse_what_does_not_fit  # it loads vLLM
+
     lift_refusals(engine.vllm_config)
+    refuse_what_does_not_fit(engine.input_processor)
     plan, batches, steps = scenario.Restless.fixed(0), [], []
     drafters = [scheduler.drafter_process.endpoint] if hasattr(scheduler, "remote") else []
     for number in numbers:
@@ -190,6 +208,10 @@ def with_drafts(args, runner, numbers):
             plan.prices, plan.largest_k = prices, 4
             steps += scheduler.exchange(plan, drafters)
             batches[-1].append(play(engine, batch(number), f"{number}", random.Random(number)))
+    long_prompt = [*FEW] * 10 + [1] * 5  # it leaves room for three tokens
+    extremes = play(engine, [(long_prompt, SEEDED | extreme) for extreme in EXTREMES])
+    for extreme, got in zip(EXTREMES, extremes, strict=True):
+        assert "refused" in got or got["0"]["end"][0], extreme
     counts = Totals.of(steps + scheduler.exchange(None)).overall
     return engine, {"batches": batches, "counts": [sum(counts.drafted), sum(counts.accepted)]}
 

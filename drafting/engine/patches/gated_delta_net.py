@@ -49,8 +49,13 @@ def _with_short_drafts(vllm_verify: Any) -> Any:
         mixed = torch.nn.functional.silu(mixed) if layer.activation == "silu" else mixed
         q, k, v = (part[0] for part in layer.rearrange_mixed_qkv(mixed))
         return ops.fused_sigmoid_gating_delta_rule_update_spec_cpu(
-            A_log=layer.A_log, dt_bias=layer.dt_bias,
-            q=q, k=k, v=v, a=a, b=b,
+            A_log=layer.A_log,
+            dt_bias=layer.dt_bias,
+            q=q,
+            k=k,
+            v=v,
+            a=a,
+            b=b,
             initial_state_source=recurrent,
             spec_state_indices=slots,
             num_accepted_tokens=accepted,

@@ -17,7 +17,7 @@ from vllm.v1.sample.logits_processor import (
     MinTokensLogitsProcessor,
 )
 
-_PROCESSORS = {  # in vLLM's order
+_PROCESSORS = {
     "min_tokens": MinTokensLogitsProcessor,
     "logit_bias": LogitBiasLogitsProcessor,
     "min_p": MinPLogitsProcessor,
@@ -45,8 +45,9 @@ def by_position(sampling: Any, positions: list[Position], device: Any, speculate
 
     def spread(by_request: dict[int, Any] | None) -> dict[int, Any]:
         given = by_request or {}
-        return {row: given[p.index] for row, p in enumerate(positions) if p.index in given}
+        return {row: given[p.index] for row, p in enumerate(positions) if given.get(p.index)}
 
+    own = sampling.logitsprocs
     names = _BY_REQUEST + _PENALTIES * (not sampling.no_penalties)
     tensors = {name: found for name in names if (found := getattr(sampling, name)) is not None}
     if tensors:
@@ -66,14 +67,15 @@ def by_position(sampling: Any, positions: list[Position], device: Any, speculate
         spec_token_ids=None,
         bad_words_token_ids=spread(sampling.bad_words_token_ids),
         logprob_token_ids=spread(sampling.logprob_token_ids),
-        logitsprocs=_processors(positions, device) if speculates else sampling.logitsprocs,
+        logitsprocs=_processors(own, positions, device) if speculates else own,
         thinking_budget_state_holder=_budgets(
             sampling.thinking_budget_state_holder, positions, outputs
         ),
     )
 
 
-def _processors(positions: list[Position], device: Any) -> Any:
+def _processors(own: Any, positions: list[Position], device: Any) -> Any:
+    """New ones, in vLLM's order, for the parameters that some request has."""
     config = SimpleNamespace(scheduler_config=SimpleNamespace(max_num_seqs=len(positions)))
     processors = []
     for name, kind in _PROCESSORS.items():
@@ -82,9 +84,15 @@ def _processors(positions: list[Position], device: Any) -> Any:
             for row, (_, request, drafts) in enumerate(positions)
             if getattr(request.sampling_params, name)
         ]
-        if added:
-            processors.append(kind(config, device, PIN_MEMORY))
-            processors[-1].update_state(BatchUpdate(len(positions), [], added, []))
+        if not added:
+            continue
+        if kind is MinTokensLogitsProcessor:  # making one would wait for a GPU
+            (processor,) = map(copy.copy, own.all)
+            processor.min_toks = {}
+        else:
+            processor = kind(config, device, PIN_MEMORY)
+        processor.update_state(BatchUpdate(len(positions), [], added, []))
+        processors.append(processor)
     return LogitsProcessors(processors)
 
 

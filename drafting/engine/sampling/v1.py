@@ -16,6 +16,23 @@ from drafting.engine.sampling.positions import Position, by_position
 def verify_by_sampling(runner: Any) -> None:
     """Also without a drafter, where vLLM's faults with seeds, logprobs and budgets are the same."""
     override(runner, "_sample", lambda _: lambda logits, drafts: _step(runner, logits, drafts))
+    if runner.use_async_scheduling and runner.speculative_config:
+        _keep_lengths_true(runner)
+
+
+def _keep_lengths_true(runner: Any) -> None:
+    """With async scheduling vLLM counts every draft of the last step as accepted, unless a batch
+    needs its tokens. Then it waits for that step, as it does for penalties."""
+    refresh = runner._update_states
+
+    def update_states(scheduled: Any) -> Any:
+        new = (request.sampling_params for request in scheduled.scheduled_new_reqs)
+        params = (*new, *(request.sampling_params for request in runner.requests.values()))
+        needed = any(each.seed is not None or each.min_tokens for each in params)
+        runner.input_batch.logitsprocs_need_output_token_ids = needed
+        return refresh(scheduled)
+
+    override(runner, "_update_states", lambda _: update_states)
 
 
 def _step(runner: Any, logits: Any, drafts: Any) -> Any:

@@ -45,7 +45,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tiny.VOCAB = tiny.SHAPE["vocab_size"] = VOCABULARY
         tiny.Workshop(folder).qwen3("target", layers=1)
-        args = tiny.args_for(Path(folder), "itself", skip_tokenizer_init=True)
+        args = tiny.args_for(
+            Path(folder), "itself", skip_tokenizer_init=True, disable_log_stats=True
+        )
         args["drafter"]["lookup"] = {"enabled": False}
         engine = scenario.start(args, "V1")
         for batch_size in (1, 32):

@@ -71,6 +71,8 @@ class Arguments:
             return [Fault(_ENGINE_ARGS, "a dotted key reaches into a value that is no mapping")]
         found = _speculative_faults(options.get("speculative_config", {}))
         found += _parser_name_faults(options)
+        if options.get("lora_modules") and not options.get("enable_lora"):
+            found.append(Fault(f"{_ENGINE_ARGS}.lora_modules", "needs `enable_lora: true` too"))
         if options.get("scheduler_cls") == SCHEDULER:
             found += plugin_faults()
         words = []

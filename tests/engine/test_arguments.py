@@ -64,6 +64,7 @@ def test_every_shape_of_option_arrives(arguments):
         ({"enforce_eager": "sure"}, "enforce_eager", "true or false"),
         ({"compilation_config": {"mdoe": 1}}, "compilation_config", "mdoe"),
         ({"enable_auto_tool_choice": True}, "engine_args", "tool-call-parser"),
+        ({"lora_modules": ["a=b"]}, "lora_modules", "enable_lora"),
         ({"speculative_config": {"prompt_lookup_mx": 2}}, "lookup_mx", "'prompt_lookup_max'"),
         ({"speculative_config": {"prompt_lookup_max": 0}}, "args.prompt_lookup_max", "1"),
     ],

@@ -41,6 +41,14 @@ def test_a_bundle_of_several_gpus_is_refused(monkeypatch):
         initialize_ray_cluster(SimpleNamespace(placement_group=stages, world_size=16))
 
 
+def test_on_a_cpu_a_token_without_an_adapter_gets_the_last_one():
+    from vllm.lora.ops.torch_ops import bgmv_expand
+
+    added = torch.zeros(1, 1)
+    bgmv_expand(torch.ones(1, 1), torch.tensor([[[3.0]], [[7.0]]]), added, torch.tensor([-1]))
+    assert added.item() == 7
+
+
 def test_an_engine_cannot_come_from_a_fork_server(monkeypatch):
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "forkserver")
     with pytest.raises(ValueError, match="forkserver"):

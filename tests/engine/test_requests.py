@@ -1,6 +1,6 @@
 """Mixed batches of any requests, while K changes, against plain vLLM without a drafter.
 
-`BATCHES=500 pytest -m extended tests/engine/test_requests.py -k V1` makes a long run.
+`BATCHES=300 pytest -m extended tests/engine/test_requests.py -k V1` makes a long run.
 """
 
 import functools

@@ -30,9 +30,15 @@ def proxy_of(server):
 
 
 def listener_of(server):
-    """HAProxy's own process, or the Python proxy."""
+    """HAProxy's own process, or the Python proxy. While HAProxy reloads there are two."""
     proxy = proxy_of(server)
-    return max([proxy, *proxy.children()], key=psutil.Process.create_time)
+
+    def settled():
+        children = proxy.children()
+        young = any(time.time() - child.create_time() < 3 for child in children)
+        return len(children) < 2 and not young and [proxy, *children][-1]
+
+    return eventually(settled)
 
 
 def restart_controller(server):

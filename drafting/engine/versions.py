@@ -29,6 +29,8 @@ class Release:
     """Otherwise by tokens, in `cudagraph_capture_sizes`."""
     refuses_min_p_and_logit_bias: bool
     """Under speculation."""
+    maps_adapters_to_logits: bool
+    """Each row that passes through the head gets its own request's LoRA adapter."""
     name_overrides_method: bool
     """A model's name such as `eagle-…` wins over the configured method."""
     holds_k_on_dense_ranks: bool
@@ -54,6 +56,7 @@ RELEASES = {
         counts_verified_drafts=False,
         sizes_graphs_by_requests=False,
         refuses_min_p_and_logit_bias=True,
+        maps_adapters_to_logits=False,
         name_overrides_method=True,
         holds_k_on_dense_ranks=True,
         maps_vocabularies=True,
@@ -70,6 +73,7 @@ RELEASES = {
         counts_verified_drafts=True,
         sizes_graphs_by_requests=True,
         refuses_min_p_and_logit_bias=False,
+        maps_adapters_to_logits=True,
         name_overrides_method=False,
         holds_k_on_dense_ranks=False,
         maps_vocabularies=False,

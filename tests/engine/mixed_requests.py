@@ -8,6 +8,7 @@ from pathlib import Path
 from drafting.counts import Totals
 from drafting.engine.patches.gated_delta_net import ONE_TOKEN_PROMPTS
 from drafting.engine.patches.refusals import lift_refusals
+from drafting.engine.versions import release
 from drafting.prices import Prices
 from tests.engine import scenario
 
@@ -90,6 +91,7 @@ KNOWN = [
     ([4, 5], SEEDED | {"min_p": 0.2, "top_k": 20, "logit_bias": {3: 8, 5: 8}}),
     ([6], {"temperature": 0, "max_tokens": 12, "min_tokens": 4, "stop_token_ids": [2]}),
     ([2, THINK], SEEDED | {"thinking_token_budget": 4}),
+    ([1, 2, 3, 4, 1], {"temperature": 0, "max_tokens": 4, "prompt_logprobs": 1}),
 ]
 KNOWN[5][1]["logit_bias"] = {2: 100}
 # Plain vLLM's engine does not survive all of these, so they are only to be answered or refused.
@@ -151,15 +153,15 @@ def note(got, output, is_delta):
 
 
 def adapter_for(engine, tokens):
-    """None, or one of two, where the engine has LoRA. Only the V1 runner scores a prompt with an
+    """None, or one of two, where the engine has LoRA. The newest vLLM scores no prompt with an
     adapter of the head."""
     from vllm.lora.request import LoRARequest
 
     config, number = engine.vllm_config, sum(tokens) % 3
     if not config.lora_config or not number:
         return None
-    model, on_v2 = Path(config.model_config.model), getattr(config, "use_v2_model_runner", True)
-    with_head = number == 2 and model.name == "target" and not on_v2
+    model = Path(config.model_config.model)
+    with_head = number == 2 and model.name == "target" and not release().maps_adapters_to_logits
     folder = model.with_name("head-adapter" if with_head else "adapter")
     return LoRARequest(f"adapter-{number}", number, str(folder))
 
@@ -217,11 +219,11 @@ def with_drafts(args, runner, numbers):
 
 
 def on_plain_vllm(args, runner, numbers):
-    """Its V1 runner is right only about one request at a time."""
+    """Its V1 runner is right only about one request at a time, and so is LoRA on a CPU."""
     engine = scenario.start(args, runner, plain=True)
     if engine.model_config.is_hybrid:
         ONE_TOKEN_PROMPTS.apply()  # or it would not live to be compared with
-    if runner == "V1":
+    if runner == "V1" or engine.vllm_config.lora_config:
         batches = [[play(engine, [alone])[0] for alone in batch(n)] for n in numbers]
     else:
         batches = [play(engine, batch(number)) for number in numbers]

@@ -1,6 +1,8 @@
 """vLLM's LoRA layers know the adapter of each token in the target's step. Given other tokens they
 use the wrong adapters, and on a CPU they end the engine."""
 
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -33,25 +35,44 @@ def draft_without_adapters(drafter: Any) -> None:
                 setattr(module, name, child.base_layer)
 
 
-def score_prompts_with_adapters(runner: Any) -> None:
-    """For `prompt_logprobs` and `echo`, the V1 runner passes each prompt through the head."""
-    vllm_score = runner._get_prompt_logprobs_dict
+def map_adapters_to_logits(runner: Any, on_v1: bool) -> None:
+    """The head is told of one row for each request. It also gets the rows of a prompt, for
+    `prompt_logprobs` and `echo`, and on the V2 runner those of drafts."""
+    activate, step = runner._set_active_loras, SimpleNamespace(rows=None)
 
-    def score(hidden_states: Any, scheduled: Any) -> Any:
-        batch, compute_logits = runner.input_batch, runner.model.compute_logits
+    def note_and_activate(by_row: Any, by_token: Any, loaded: Any, *args: Any) -> None:
+        rows, step.rows, step.by_token, step.loaded = step.rows, None, by_token, loaded
+        activate(
+            by_row if rows is None else tuple(np.repeat(by_row, rows)), by_token, loaded, *args
+        )
 
-        def prompt_logits(part: Any) -> Any:  # a slice of the step's hidden states
-            first = (part.storage_offset() - hidden_states.storage_offset()) // part.stride(0)
-            index = np.searchsorted(runner.query_start_loc.np[: batch.num_reqs], first)
-            adapters = (batch.request_lora_mapping[index],) * len(part)
-            loaded = set(batch.lora_id_to_lora_request.values())
-            runner._set_active_loras(adapters, adapters, loaded)
-            return compute_logits(part)
+    def prompt_logits(compute_logits: Any, hidden_states: Any, part: Any) -> Any:
+        first = (part.storage_offset() - hidden_states.storage_offset()) // part.stride(0)
+        adapters = step.by_token[first : first + len(part)]  # `part` is a slice of the step's
+        activate(adapters, adapters, step.loaded)
+        return compute_logits(part)
 
-        undo = override(runner.model, "compute_logits", lambda _: prompt_logits)
+    def scoring_on_v1(score: Any, hidden_states: Any, *args: Any) -> Any:
+        model = runner.model
+        undo = override(model, "compute_logits", lambda f: partial(prompt_logits, f, hidden_states))
         try:
-            return vllm_score(hidden_states, scheduled)
+            return score(hidden_states, *args)
         finally:
             undo()
 
-    override(runner, "_get_prompt_logprobs_dict", lambda _: score)
+    def scoring_on_v2(score: Any, compute_logits: Any, hidden_states: Any, *args: Any) -> Any:
+        return score(partial(prompt_logits, compute_logits, hidden_states), hidden_states, *args)
+
+    def counting_rows(prepare: Any, *args: Any, **kwargs: Any) -> Any:
+        batch = prepare(*args, **kwargs)
+        step.rows = np.diff(batch.cu_num_logits_np)
+        return batch
+
+    override(runner, "_set_active_loras", lambda _: note_and_activate)
+    if on_v1:
+        override(runner, "_get_prompt_logprobs_dict", lambda f: partial(scoring_on_v1, f))
+        return
+    override(runner, "prepare_inputs", lambda f: partial(counting_rows, f))
+    if scorer := runner.prompt_logprobs_worker:  # only the last stage has one
+        for name in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs"):
+            override(scorer, name, lambda f: partial(scoring_on_v2, f))

@@ -69,8 +69,8 @@ class OutsideDraftWorker(Worker):
         if self.device_config.device_type == "cpu":
             for patch in (lora.LAYERS, lora.EMBEDDING, lora.HEAD):
                 patch.apply()
-        if self.on_v1:
-            lora.score_prompts_with_adapters(runner)
+        if not release().maps_adapters_to_logits:
+            lora.map_adapters_to_logits(runner, self.on_v1)
         drafter = getattr(runner, "drafter" if self.on_v1 else "speculator", None)
         if model := getattr(drafter, "model", None):
             lora.draft_without_adapters(model)

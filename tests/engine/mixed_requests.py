@@ -135,9 +135,9 @@ def parameters(sampling):
 
 
 def scores(logprobs):
-    """For each position, its tokens and their logprobs. JSON has no infinity."""
+    """For each position, its tokens and their logprobs. Impossible ones tie, so any may show."""
     return [
-        {str(token): max(found.logprob, -1e9) for token, found in (position or {}).items()}
+        {str(t): found.logprob for t, found in (position or {}).items() if found.logprob > -1e9}
         for position in logprobs or ()
     ]
 

@@ -23,7 +23,7 @@ from drafting.engine.cpu.environment import cpu_environment, usable_cores
 from drafting.engine.cpu.preload import INSPECT_MODELS_HERE
 from drafting.engine.cpu.setup import CpuShare
 from drafting.engine.drafter.process import DrafterProcess
-from drafting.engine.options import paceline_options, plain_options
+from drafting.engine.options import SOURCES_KEY, paceline_options, plain_options
 from drafting.engine.patches.apply import override
 from drafting.engine.versions import release, vllm_release
 from drafting.step import Mix
@@ -85,13 +85,22 @@ def allow_async_scheduling():
     override(type(current_platform), "check_and_update_config", keeping_it)
 
 
+def draft_as_v1_does_on_a_gpu(options):
+    """With vLLM's own drafts alone, and with no pause at K=0."""
+    from drafting.engine.workers import pause
+
+    del options[f"additional_config.{SOURCES_KEY}"]
+    override(pause, "pause_at_zero", lambda _: lambda runner: None)
+
+
 def start(args, runner, plain=False):
     spec = Config.model_validate(args).engine_spec()
     options = plain_options(spec, 0) if plain else paceline_options(spec)
     cores = usable_cores()[: spec.devices]
     os.environ.update(cpu_environment(options, os.environ, cores, spec.devices))
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    if runner != "V1":
+    on_v2, is_async = not runner.startswith("V1"), runner.endswith("async")
+    if on_v2:
         interpret_triton()
     import vllm
     from vllm import EngineArgs, LLMEngine
@@ -99,18 +108,20 @@ def start(args, runner, plain=False):
     from drafting.engine.arguments import Arguments
 
     INSPECT_MODELS_HERE.apply()
-    if runner != "V1":  # the interpreter cannot run the kernel of top_k and top_p
+    if on_v2:  # the interpreter cannot run the kernel of top_k and top_p
         override(pkgutil.resolve_name(TOP_K_MODULE), "HAS_TRITON", lambda _: False)
     # vLLM's CPU platform looks into every loaded module, and trips over this part of numba. A
     # server loads numba later, but other tests of this process may have done so already.
     if llvm := sys.modules.get("llvmlite.binding.ffi"):
         llvm.lib._fntab["__dict__"] = {}
-    if runner == "async":
+    if is_async:
         allow_async_scheduling()
+    if runner == "V1 async":
+        draft_as_v1_does_on_a_gpu(options)
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(Arguments().parse(options)))
     assert vllm.__version__.partition("+")[0] == vllm_release()
-    assert getattr(engine.vllm_config, "use_v2_model_runner", True) == (runner != "V1")
-    assert bool(engine.engine_core.engine_core.batch_queue_size > 1) == (runner == "async")
+    assert getattr(engine.vllm_config, "use_v2_model_runner", True) == on_v2
+    assert bool(engine.engine_core.engine_core.batch_queue_size > 1) == is_async
     return engine
 
 

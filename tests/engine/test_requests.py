@@ -28,7 +28,7 @@ OPTIONS = {
 
 def case(pair, runner, options="", quick=False):
     """Triton's interpreter makes the V2 runner slow."""
-    batches = (12 if runner == "V1" else 1) * (1 if quick else 3)
+    batches = (12 if runner.startswith("V1") else 1) * (1 if quick else 3)
     batches = batches if quick else int(os.environ.get("BATCHES", batches))
     marks = [pytest.mark.extended] * (not quick)
     return pytest.param(pair, runner, options, batches, marks=marks)
@@ -38,6 +38,7 @@ CASES = [
     case("draft_model", "V1", quick=True),
     case("eagle3", "async", quick=True),
     *(case(pair, "V1") for pair in METHODS if pair != "dspark"),
+    case("eagle3", "V1 async"),
     *(case(pair, "V2") for pair in ("separate", "dflash")),
     *(case(pair, "async") for pair in ("eagle3", "lookup")),
     *(case(pair, "V1", "lora") for pair in ("draft_model", "eagle3", "native_mtp", "dflash")),
@@ -74,7 +75,7 @@ def nearly(value):
 
 
 def check_requests(models, pair, runner, options, batches):
-    plain_runner = "V1" if runner == "V1" else "V2"
+    plain_runner = "V1" if runner.startswith("V1") else "V2"
     with ThreadPoolExecutor(1) as pool:
         paced = pool.submit(with_a_drafter, models, pair, runner, options, batches)
         plain = without_a_drafter(models, PAIRS[pair][0], plain_runner, options, batches)
@@ -126,3 +127,20 @@ def test_requests_draw_on_every_sampling_parameter():
 
     public = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
     assert public == mixed_requests.FIELDS.keys()
+
+
+@pytest.mark.parametrize(
+    ("sampling", "waits"),
+    [
+        ({"temperature": 0, "seed": 1}, False),
+        ({"temperature": 1}, False),
+        ({"temperature": 1, "seed": 0}, True),
+        ({"temperature": 0, "min_tokens": 2}, True),
+    ],
+)
+def test_an_async_v1_step_waits_for_the_last_only_if_a_token_depends_on_it(sampling, waits):
+    from vllm import SamplingParams
+
+    from drafting.engine.sampling.v1 import depends_on_length
+
+    assert depends_on_length(SamplingParams(**sampling)) == waits

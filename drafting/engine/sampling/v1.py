@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from vllm.sampling_params import SamplingType
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 
@@ -20,6 +21,11 @@ def verify_by_sampling(runner: Any) -> None:
         _keep_lengths_true(runner)
 
 
+def depends_on_length(params: Any) -> bool:
+    """Whether a request's next token does. A greedy request has no use for its seed."""
+    return bool(params.min_tokens or params.sampling_type == SamplingType.RANDOM_SEED)
+
+
 def _keep_lengths_true(runner: Any) -> None:
     """With async scheduling vLLM counts every draft of the last step as accepted, unless a batch
     needs its tokens. Then it waits for that step, as it does for penalties."""
@@ -27,8 +33,9 @@ def _keep_lengths_true(runner: Any) -> None:
 
     def update_states(scheduled: Any) -> Any:
         new = (request.sampling_params for request in scheduled.scheduled_new_reqs)
-        params = (*new, *(request.sampling_params for request in runner.requests.values()))
-        needed = any(each.seed is not None or each.min_tokens for each in params)
+        ended = scheduled.finished_req_ids
+        old = (each.sampling_params for name, each in runner.requests.items() if name not in ended)
+        needed = any(map(depends_on_length, (*new, *old)))
         runner.input_batch.logitsprocs_need_output_token_ids = needed
         return refresh(scheduled)
 

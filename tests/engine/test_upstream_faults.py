@@ -18,6 +18,8 @@ from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.v1.executor.ray_utils import initialize_ray_cluster
 
+from drafting.engine.patches.lora import EMBEDDING
+from drafting.engine.versions import vllm_release
 from tests.engine.test_patches import PATCHES
 
 
@@ -46,7 +48,7 @@ def test_on_a_cpu_a_token_without_an_adapter_gets_the_last_one():
 
     added = torch.zeros(1, 1)
     bgmv_expand(torch.ones(1, 1), torch.tensor([[[3.0]], [[7.0]]]), added, torch.tensor([-1]))
-    assert added.item() == 7
+    assert added.item() == (7 if vllm_release() in EMBEDDING.versions else 0)
 
 
 def test_an_engine_cannot_come_from_a_fork_server(monkeypatch):

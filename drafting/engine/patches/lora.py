@@ -9,7 +9,6 @@ import numpy as np
 from vllm.lora.layers.base import BaseLayerWithLoRA
 
 from drafting.engine.patches.apply import Patch, override
-from drafting.engine.versions import SUPPORTED
 
 
 def _only_with_an_adapter(vllm_expand: Any) -> Any:
@@ -22,9 +21,9 @@ def _only_with_an_adapter(vllm_expand: Any) -> Any:
 
 
 _OPS, _CPU = "vllm.lora.ops.torch_ops.lora_ops", "vllm.lora.punica_wrapper.punica_cpu"
-LAYERS = Patch(f"{_OPS}:bgmv_expand_slice", SUPPORTED, _only_with_an_adapter)
-EMBEDDING = Patch(f"{_OPS}:bgmv_expand", SUPPORTED, _only_with_an_adapter)
-HEAD = Patch(f"{_CPU}:bgmv_expand", SUPPORTED, _only_with_an_adapter)
+LAYERS = Patch(f"{_OPS}:bgmv_expand_slice", ("0.32.0",), _only_with_an_adapter)
+EMBEDDING = Patch(f"{_OPS}:bgmv_expand", ("0.32.0",), _only_with_an_adapter)
+HEAD = Patch(f"{_CPU}:bgmv_expand", ("0.32.0",), _only_with_an_adapter)
 
 
 def draft_without_adapters(drafter: Any) -> None:

@@ -65,15 +65,16 @@ def test_a_fleet_with_a_useless_drafter_from_start_to_ctrl_c(models, tmp_path, p
             assert all(set(e.cpu_affinity()) == os.sched_getaffinity(0) for e in engines)
         eventually(lambda: "runs in float32, because the config says so" in server.log)
 
-        def everyone_has_stopped_drafting():
+        def everyone_has_stopped_drafting_and_says_why():
+            """On a busy host, K may reach 0 before enough drafts have failed for a warning."""
             with ThreadPoolExecutor() as pool:
                 texts = pool.map(lambda _: server.complete("Hi", 300).choices[0].text, range(4))
                 assert set(texts) == {plain_text("Hi", 300)}
-            replicas = server.status()["replicas"]
-            return all(r["k"] == 0 and r["tokens_per_second"] for r in replicas)
+            status = server.status()
+            stopped = all(r["k"] == 0 and r["tokens_per_second"] for r in status["replicas"])
+            return stopped and status["warnings"] and "collapsed" in status["warnings"][0]
 
-        eventually(everyone_has_stopped_drafting)
-        assert "collapsed" in server.status()["warnings"][0]
+        eventually(everyone_has_stopped_drafting_and_says_why)
         eventually(lambda: "warning: Acceptance has collapsed" in server.log)
         eventually(lambda: one_drafts_from_the_others_answer(server))
         done = paceline("verify", server.url, "--max-tokens", 20)

@@ -91,7 +91,8 @@ class _Splitting(RequestOutputCollector):
         if not output or not output.outputs:
             return output
         for delta in output.outputs:
-            for piece in self.choices[delta.index].split(delta) if delta.token_ids else [delta]:
+            whole = not delta.token_ids or delta.finish_reason == "error"  # none of that is sent
+            for piece in [delta] if whole else self.choices[delta.index].split(delta):
                 self._pieces.append(part := copy.copy(output))
                 part.outputs, part.finished = [piece], False
         self._pieces[-1].finished = output.finished

@@ -74,6 +74,17 @@ def nearly(value):
     return pytest.approx(value, abs=2e-3) if isinstance(value, float) else value
 
 
+def up_to_the_failure(got, wanted):
+    """A choice fails where its grammar and its other rules leave no token. The last step's drafts
+    may go on from there, but vLLM's server sends an error in the place of that step's output."""
+    got = dict(got)
+    for name, choice in wanted.items():
+        if name.isdigit() and choice["end"][0] == "error":
+            parts = ("tokens", "text", "logprobs")
+            got[name] = got[name] | {part: got[name][part][: len(choice[part])] for part in parts}
+    return got
+
+
 def check_requests(models, pair, runner, options, batches):
     plain_runner = "V1" if runner.startswith("V1") else "V2"
     with ThreadPoolExecutor(1) as pool:
@@ -92,7 +103,7 @@ def check_requests(models, pair, runner, options, batches):
                     assert got.keys() == wanted.keys(), (number, request)
                     assert got["0"]["end"][0], (number, request)
                 else:
-                    assert got == nearly(wanted), (number, request)
+                    assert up_to_the_failure(got, wanted) == nearly(wanted), (number, request)
     drafted, accepted = paced["counts"]
     assert 10 * batches < accepted < drafted or options == "sampled drafts"
     assert accepted > 0

@@ -81,7 +81,7 @@ FIELDS = {
     "trace_decode_token_ids": (0.02, one_of([1, 2, 3])),
     "output_text_buffer_length": (0.02, one_of(0)),
 }
-# The first batch. Each of these once ended the engine, was refused, or depended on K.
+# The first batch. Each of these once ended the engine, was refused, depended on K or broke a count.
 SEEDED = {"temperature": 0.8, "seed": 3, "max_tokens": 12}
 KNOWN = [
     ([1, 2, 3], {"temperature": 0, "max_tokens": 12, "logprobs": 1}),
@@ -92,6 +92,7 @@ KNOWN = [
     ([6], {"temperature": 0, "max_tokens": 12, "min_tokens": 4, "stop_token_ids": [2]}),
     ([2, THINK], SEEDED | {"thinking_token_budget": 4}),
     ([1, 2, 3, 4, 1], {"temperature": 0, "max_tokens": 4, "prompt_logprobs": 1}),
+    ([8], SEEDED | {"ignore_eos": True, "structured_outputs": {"choice": ["no"]}}),
 ]
 KNOWN[5][1]["logit_bias"] = {2: 100}
 # Plain vLLM's engine does not survive all of these, so they are only to be answered or refused.

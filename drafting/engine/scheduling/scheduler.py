@@ -149,7 +149,8 @@ class PacedScheduler(Scheduler):
                 context_tokens += live.num_computed_tokens
                 decoding.append(request)
                 accepted.append(len(sampled) - 1)
-                drafted.append(verified.get(request, count))
+                # Past a grammar's end vLLM calls drafts invalid, and async V1 still verifies them.
+                drafted.append(max(verified.get(request, count), accepted[-1]))
         mix = self.mix(scheduled, result, decoding)
         step = self.recorder.finished(accepted, drafted, prefill_tokens, context_tokens, mix)
         for live, index in traced:

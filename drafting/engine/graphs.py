@@ -1,6 +1,12 @@
 """Makes a GPU capture a decode graph for every K on offer, at every batch size."""
 
+import json
+import sys
 from collections.abc import Sequence
+from typing import Any
+
+from drafting.engine.versions import release
+from drafting.spec import EngineSpec, Speculation
 
 COPY_WIDTHS = (7, 15)
 """With the longest copy, the lengths beyond K to which a GPU pads drafts."""
@@ -37,3 +43,28 @@ def capture_sizes(
         sizes.add(size)
         size += max(8, size // 64 * 8)
     return sorted(size for size in sizes | fullest if size <= max(fullest))
+
+
+def add_graph_options(options: dict[str, Any], spec: EngineSpec, drafter: Speculation) -> None:
+    # The largest K is in use even when not on offer: block drafters always draft it.
+    lengths = sorted({*drafter.lengths, drafter.max_k})
+    if drafter.copy_tokens and len(drafter.lengths) > 1 and lengths[0]:
+        lengths.insert(0, 0)  # a drafter may rest, and leave nothing to verify
+    table = k_table(lengths, spec.max_num_seqs)
+    options["speculative_config"]["num_speculative_tokens_per_batch_size"] = table
+    if not spec.on_cpu:
+        _capture_every_k(options, spec, lengths)
+
+
+def _capture_every_k(options: dict[str, Any], spec: EngineSpec, lengths: list[int]) -> None:
+    if "cudagraph_capture_" in json.dumps(options):
+        return  # the user chose the sizes, in one of vLLM's several spellings
+    max_tokens = spec.whole_number("max_num_batched_tokens", sys.maxsize)
+    copy_tokens = spec.speculation.copy_tokens if spec.speculation else 0
+    sizes = capture_sizes(lengths, spec.max_num_seqs, max_tokens, copy_tokens)
+    if release().sizes_graphs_by_requests:
+        options["compilation_config.max_decode_cudagraph_capture_requests"] = spec.max_num_seqs
+        # Drafts of unequal lengths run as prefill.
+        options["compilation_config.max_prefill_cudagraph_capture_tokens"] = sizes[-1]
+    else:
+        options["cudagraph_capture_sizes"] = sizes

@@ -1,13 +1,12 @@
 """From an `EngineSpec` to the options of `vllm serve`. Loads no vLLM."""
 
 import json
-import sys
 from collections.abc import Mapping
 from typing import Any
 
-from drafting.engine.graphs import WIDE_STEP_TOKENS, capture_sizes, k_table
+from drafting.engine.graphs import add_graph_options
 from drafting.engine.versions import release
-from drafting.spec import DrafterSpec, EngineSpec
+from drafting.spec import EngineSpec
 
 # Keys of vLLM's `additional_config`, which our workers read.
 INT8_DRAFTS = "paceline_int8_drafts"
@@ -20,7 +19,7 @@ TALLY_HEADER = "paceline"
 
 OUTSIDE_METHOD = "paceline_outside"
 SCHEDULER = "drafting.engine.scheduling.factory.create_scheduler"
-_CPU_WORKER = "drafting.engine.workers.cpu.CpuWorker"
+CPU_WORKER = "drafting.engine.workers.cpu.CpuWorker"
 _DEFAULT_TOKENS_A_STEP = {True: 2048, False: 8192}
 """The least that vLLM chooses for `max_num_batched_tokens`, on a CPU and on a server's GPU."""
 
@@ -74,7 +73,7 @@ def paceline_options(spec: EngineSpec) -> dict[str, Any]:
     options = plain_options(spec, drafter.max_k if drafter else 0)
     options["scheduler_cls"] = SCHEDULER
     if spec.on_cpu:
-        options.setdefault("worker_cls", _CPU_WORKER)
+        options.setdefault("worker_cls", CPU_WORKER)
     if spec.spans_nodes:
         options["distributed_executor_backend"] = "ray"
     elif spec.devices > 1:
@@ -96,61 +95,13 @@ def paceline_options(spec: EngineSpec) -> dict[str, Any]:
         options[f"additional_config.{OUTSIDE_DRAFTS}"] = 1
         options["async_scheduling"] = False  # a step cannot be planned before its drafts are in
     if drafter:
-        # The largest K is in use even when not on offer: block drafters always draft it.
-        lengths = sorted({*drafter.lengths, drafter.max_k})
-        if drafter.copy_tokens and len(drafter.lengths) > 1 and lengths[0]:
-            lengths.insert(0, 0)  # a drafter may rest, and leave nothing to verify
-        table = k_table(lengths, spec.max_num_seqs)
-        options["speculative_config"]["num_speculative_tokens_per_batch_size"] = table
+        add_graph_options(options, spec, drafter)
         if not spec.on_cpu:
             options.setdefault("worker_cls", "drafting.engine.workers.gpu.GpuWorker")
-            _capture_every_k(options, spec, lengths)
         elif drafter.int8 and drafter.method == "draft_model" and not drafter.separate:
             # Here it also becomes part of vLLM's key for compiled models.
             options[f"additional_config.{INT8_DRAFTS}"] = 1
     return options
-
-
-def drafter_options(spec: DrafterSpec) -> dict[str, Any]:
-    options: dict[str, Any] = {
-        "model": spec.model,
-        "max_model_len": -1,  # as long as fits
-        "enable_prefix_caching": True,
-        "async_scheduling": False,  # it would add a step to every reply
-        "disable_log_stats": True,
-    }
-    if spec.on_cpu:
-        # The smallest block, since each branch computes its last block afresh.
-        options |= {"block_size": 32, "kv_cache_memory_bytes": 1 << 30, "worker_cls": _CPU_WORKER}
-        options["max_num_batched_tokens"] = 256  # a long prompt must not hold up others' drafts
-        options[f"additional_config.{IS_DRAFTER}"] = 1
-        options |= {f"additional_config.{INT8_DRAFTS}": 1} if spec.int8 else {}
-    else:
-        options["gpu_memory_utilization"] = round(0.9 * spec.gpu_share, 4)
-        options["max_num_seqs"] = 1024  # a sequence has several branches
-    return options | {key: value for key, value in spec.engine_args.items() if value is not None}
-
-
-def most_graph_tokens(vllm_config: Any, query_len: int, longest_query: int) -> int:
-    """The largest graph that queries of this length need. Beyond K, drafts are only ever copies."""
-    # Besides its drafts, a query has one token, or two in a draft model's first pass.
-    width = query_len - max(longest_query - vllm_config.num_speculative_tokens, 1)
-    max_k = vllm_config.additional_config.get(SOURCES_KEY, {}).get("max_k", width)
-    return WIDE_STEP_TOKENS if width > max_k else sys.maxsize
-
-
-def _capture_every_k(options: dict[str, Any], spec: EngineSpec, lengths: list[int]) -> None:
-    if "cudagraph_capture_" in json.dumps(options):
-        return  # the user chose the sizes, in one of vLLM's several spellings
-    max_tokens = spec.whole_number("max_num_batched_tokens", sys.maxsize)
-    copy_tokens = spec.speculation.copy_tokens if spec.speculation else 0
-    sizes = capture_sizes(lengths, spec.max_num_seqs, max_tokens, copy_tokens)
-    if release().sizes_graphs_by_requests:
-        options["compilation_config.max_decode_cudagraph_capture_requests"] = spec.max_num_seqs
-        # Drafts of unequal lengths run as prefill.
-        options["compilation_config.max_prefill_cudagraph_capture_tokens"] = sizes[-1]
-    else:
-        options["cudagraph_capture_sizes"] = sizes
 
 
 def merge_dotted(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Whether and where one engine chooses among draft sources, and how long its drafts may be."""
 
 import copy
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -114,3 +115,11 @@ class Sourcing:
     def filler(self) -> int:
         """Pads a draft. V2 would embed a -1, so this is a real token, and verified like any."""
         return int(self.config.model_config.get_vocab_size()) - 1
+
+
+def most_graph_tokens(vllm_config: Any, query_len: int, longest_query: int) -> int:
+    """The largest graph that queries of this length need. Beyond K, drafts are only ever copies."""
+    # Besides its drafts, a query has one token, or two in a draft model's first pass.
+    width = query_len - max(longest_query - vllm_config.num_speculative_tokens, 1)
+    max_k = vllm_config.additional_config.get(SOURCES_KEY, {}).get("max_k", width)
+    return WIDE_STEP_TOKENS if width > max_k else sys.maxsize

@@ -14,9 +14,9 @@ import yaml
 
 from drafting.engine.cpu.defaults import cpu_options
 from drafting.engine.cpu.environment import cpu_environment, has_bf16, usable_cores
+from drafting.engine.drafter.options import drafter_options
 from drafting.engine.options import (
     INT8_DRAFTS,
-    drafter_options,
     paceline_options,
     plain_options,
 )

@@ -5,7 +5,8 @@ from dataclasses import replace
 from drafting.checks.models import Hardware, model_faults, setting_faults
 from drafting.engine.cpu.defaults import wants_compiling
 from drafting.engine.cpu.environment import can_compile
-from drafting.engine.options import drafter_options, paceline_options
+from drafting.engine.drafter.options import drafter_options
+from drafting.engine.options import paceline_options
 from drafting.engine.process import option_faults
 from drafting.engine.versions import installed_vllm, version_faults
 from drafting.errors import Fault

@@ -3,7 +3,8 @@
 import pytest
 
 from drafting.engine.arguments import Arguments
-from drafting.engine.options import SCHEDULER, drafter_options, paceline_options
+from drafting.engine.drafter.options import drafter_options
+from drafting.engine.options import SCHEDULER, paceline_options
 from drafting.engine.process import option_faults
 from drafting.engine.versions import release
 from serve.cli.check import check_file

@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from typing import IO
 
 from drafting.engine.cpu.setup import CpuShare, set_up_cpu
-from drafting.engine.options import drafter_options
+from drafting.engine.drafter.options import drafter_options
 from drafting.environment import BOUND_CORES, NO_WORKER_PROCESS, QUIET_ENVIRONMENT
 from drafting.remote.load import DrafterLoad
 from drafting.remote.protocol import Endpoint

@@ -3,8 +3,9 @@ table has one K for each batch size, while the tuner may choose any K at any siz
 
 from typing import Any
 
-from drafting.engine.options import SCHEDULER, most_graph_tokens
+from drafting.engine.options import SCHEDULER
 from drafting.engine.patches.apply import Patch
+from drafting.engine.sourcing import most_graph_tokens
 
 
 def _up_to_max_num_seqs(vllm_query_lens: Any) -> Any:

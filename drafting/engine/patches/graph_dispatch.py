@@ -5,8 +5,8 @@ from typing import Any
 
 from vllm.config import CUDAGraphMode
 
-from drafting.engine.options import most_graph_tokens
 from drafting.engine.patches.apply import Patch
+from drafting.engine.sourcing import most_graph_tokens
 
 
 def _drop_large_wide_graphs(manager: Any) -> None:

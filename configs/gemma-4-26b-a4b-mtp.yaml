@@ -11,6 +11,7 @@ applications:
         accelerator: MI355X  # or MI300X
         tensor_parallel_size: 2
         engine_args:
+          max_num_seqs: 1024
           language_model_only: true
           reasoning_parser: gemma4
           enable_auto_tool_choice: true

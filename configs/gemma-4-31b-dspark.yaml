@@ -11,6 +11,7 @@ applications:
         accelerator: MI355X  # or MI300X
         tensor_parallel_size: 2
         engine_args:
+          max_num_seqs: 1024
           trust_remote_code: true
           attention_backend: triton_attn
           language_model_only: true

@@ -15,6 +15,7 @@ applications:
         accelerator: MI355X  # or MI300X
         tensor_parallel_size: 4
         engine_args:
+          max_num_seqs: 1024
           trust_remote_code: true
           language_model_only: true
           reasoning_parser: kimi_k2

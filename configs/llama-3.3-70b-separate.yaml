@@ -11,7 +11,7 @@ applications:
         accelerator: MI355X  # or MI300X
         tensor_parallel_size: 2
         replicas: 3
-        engine_args: {max_model_len: 32768}
+        engine_args: {max_model_len: 32768, max_num_seqs: 1024}
       drafter:
         method: draft_model
         model: meta-llama/Llama-3.2-1B-Instruct

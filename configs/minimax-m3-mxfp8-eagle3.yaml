@@ -18,6 +18,7 @@ applications:
         accelerator: MI355X  # or MI300X
         tensor_parallel_size: 8
         engine_args:
+          max_num_seqs: 1024
           block_size: 128
           attention_config.indexer_kv_dtype: fp8
           linear_backend: emulation

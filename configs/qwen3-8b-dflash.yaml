@@ -11,6 +11,7 @@ applications:
         accelerator: MI355X  # or MI300X
         tensor_parallel_size: 1
         engine_args:
+          max_num_seqs: 1024
           trust_remote_code: true
           max_num_batched_tokens: 16384
           max_model_len: 4096

@@ -11,6 +11,7 @@ applications:
         accelerator: MI355X  # or MI300X
         tensor_parallel_size: 4
         engine_args:
+          max_num_seqs: 256  # each request of a hybrid model holds 1 + the largest K states
           trust_remote_code: true
           max_num_batched_tokens: 32768
       drafter:

@@ -14,6 +14,7 @@ applications:
         accelerator: MI355X  # or MI300X
         tensor_parallel_size: 2
         engine_args:
+          max_num_seqs: 256  # each request of a hybrid model holds 1 + the largest K states
           trust_remote_code: true
           reasoning_parser: qwen3
           enable_auto_tool_choice: true

@@ -22,6 +22,7 @@ spec:
           tensor_parallel_size: 2
           engine_args:
             max_model_len: 32768
+            max_num_seqs: 1024
         drafter:
           method: draft_model
           model: meta-llama/Llama-3.2-1B-Instruct

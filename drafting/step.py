@@ -39,6 +39,8 @@ class Mix:
     drafting_seconds: float | None = None
     """The drafter's part of that time, where it can be told apart."""
     score: Score = Score()
+    padded: bool = False
+    """Whether a request costs its draft positions even where the drafter had nothing for it."""
 
 
 @dataclass(frozen=True, slots=True)

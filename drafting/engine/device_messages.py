@@ -1,9 +1,11 @@
-"""What a scheduler and the lookup on its devices tell each other, with each step and its result."""
+"""What a scheduler and its devices tell each other, with each step and its result."""
 
 from dataclasses import dataclass, fields
 from typing import Any
 
 from vllm.v1.outputs import ModelRunnerOutput
+
+from drafting.engine.scheduling.recorder import DeviceSeconds
 
 
 @dataclass(repr=False)
@@ -25,13 +27,15 @@ class Orders:
 
 
 class NotedOutput(ModelRunnerOutput):
-    notes: Any
+    notes: Any = None
     """For each request: its verified draft's source and length, then the drafter's own tokens."""
+    real_drafts: list[int] | None = None
+    """Without lookups: for each request, the drafts that were verified and were not padding."""
+    seconds: DeviceSeconds | None = None
 
     @classmethod
-    def of(cls, output: Any, notes: Any) -> "NotedOutput":
+    def of(cls, output: Any) -> "NotedOutput":
         noted = cls.__new__(cls)
         for field in fields(output):
             setattr(noted, field.name, getattr(output, field.name))
-        noted.notes = notes
         return noted

@@ -1,6 +1,7 @@
 """From an `EngineSpec` to the options of `vllm serve`. Loads no vLLM."""
 
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,6 +46,16 @@ OWNED_SPECULATIVE_OPTIONS = {
 }
 
 
+def _vllm_method(spec: EngineSpec, method: str) -> str:
+    """Beside V1, vLLM schedules `ngram` synchronously, though V2 runs it as it does `ngram_gpu`.
+    V1's own `ngram_gpu` cannot change K."""
+    if method != "ngram" or spec.on_cpu or not release().has_v1_runner:
+        return method
+    splits_batches = spec.engine_args.get("enable_dbo") or spec.whole_number("ubatch_size", 1) > 1
+    on_v1 = splits_batches or os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "0"
+    return method if on_v1 else "ngram_gpu"
+
+
 def plain_options(spec: EngineSpec, k: int) -> dict[str, Any]:
     """The same target and drafter on vLLM alone, at a fixed K. At 0 there is no drafter."""
     options = {
@@ -60,7 +71,7 @@ def plain_options(spec: EngineSpec, k: int) -> dict[str, Any]:
     if spec.speculation and k:
         drafter = spec.speculation
         options["speculative_config"] = {
-            "method": drafter.method,
+            "method": _vllm_method(spec, drafter.method),
             **({"model": drafter.model} if drafter.model else {}),
             "num_speculative_tokens": k,
             **drafter.speculative_args,

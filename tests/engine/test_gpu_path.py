@@ -18,8 +18,10 @@ from vllm.v1.structured_output import StructuredOutputManager
 from drafting import Plan
 from drafting.engine.arguments import Arguments
 from drafting.engine.cpu.preload import INSPECT_MODELS_HERE
+from drafting.engine.device_messages import NotedOutput
 from drafting.engine.options import paceline_options
 from drafting.engine.scheduling.factory import create_scheduler
+from drafting.engine.scheduling.recorder import DeviceSeconds
 from drafting.engine.sourcing import Sourcing
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.versions import release, vllm_release
@@ -124,6 +126,7 @@ class Pipeline:
         names, drafts = list(scheduled.num_scheduled_tokens), scheduled.scheduled_spec_decode_tokens
         # A request's name is the most that it accepts.
         sampled = [[7] * (1 + min(int(name), len(drafts.get(name, ())))) for name in names]
+        began, drafting = self.now, self.drafting
         if names:
             prompts = 1000 * len(scheduled.scheduled_new_reqs)
             self.now += self.drafting + 10 + max(map(len, drafts.values()), default=0) + prompts
@@ -131,6 +134,8 @@ class Pipeline:
         result = ModelRunnerOutput(
             req_ids=names, sampled_token_ids=sampled, **self.extra(scheduled)
         )
+        result = NotedOutput.of(result)
+        result.seconds = DeviceSeconds(self.now - began, self.now - began - drafting)
         self.scheduler.update_from_output(scheduled, result)
 
     def extra(self, scheduled):
@@ -157,7 +162,7 @@ def test_async_steps_get_their_own_k_acceptance_and_time(models):
         assert list(step.accepted) == [min(1, step.k), step.k]
         assert list(step.drafted) == [step.k] * 2
     timed = [(step.k, step.seconds) for step in steps if step.timed]
-    assert timed == [(k, pipeline.round_seconds(k)) for k in (3, 0, 0, 1, 1, 2, 2)]
+    assert timed == [(k, pipeline.round_seconds(k)) for k in (3, 3, 0, 0, 1, 1, 2)]
 
 
 def test_async_prefill_and_idleness_reach_no_timed_step(models):

@@ -60,6 +60,9 @@ def test_with_lora_a_step_has_that_room_by_default(models, max_k, tokens):
 
 def test_a_users_own_worker_is_told_what_it_lacks(models):
     assert "a seed's text" in faults(on_gpu(models, "eagle3", worker_cls="my.Worker"), "warning")[0]
+    for pair in ("ngram", "eagle3"):
+        told = faults(on_gpu(models, pair, worker_cls="my.Worker"), "warning")[0]
+        assert ("count as rejected" in told) == (pair == "ngram")
 
 
 @pytest.mark.parametrize(

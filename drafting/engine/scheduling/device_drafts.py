@@ -27,7 +27,7 @@ class DeviceScheduler(SourcedScheduler):
         return max(k, self.chooser.copy_cap(k, self.recorder.plan))
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        k, rests = self.k, False
+        k, rests, was_busy = self.k, False, self.recorder.is_busy
         last_width, self._width = self._width, k
         with costing_only_speed("choose a width"):
             self._width, rests = self._choose_width(last_width)
@@ -37,8 +37,8 @@ class DeviceScheduler(SourcedScheduler):
         if output.total_num_scheduled_tokens:
             rests = rests and self.k == k and not output.scheduled_new_reqs
             passes = self.k * (self.sourcing.has_drafter and not rests)
-            # Where results overtake the drafter, its time falls in the next step.
-            self._timed_passes.append(self._passes if self._timed_passes else passes)
+            # By the device's clock, the drafter's time falls in the step that verifies its drafts.
+            self._timed_passes.append(self._passes * was_busy)
             self._passes = passes
         with costing_only_speed("instruct the lookup"):
             names = [name for name in output.num_scheduled_tokens if name in self.lookup.slots]
@@ -88,9 +88,8 @@ class DeviceScheduler(SourcedScheduler):
             names, notes = list(compress(result.req_ids, known)), notes[known]
             self.offered.update(zip(names, map(tuple, notes[:, :2].tolist()), strict=True))
             self.lookup.note_drafter(self.lookup.batch(names), notes[:, 2:])
-            self.asked = {
-                name for name, first in zip(names, notes[:, 2], strict=True) if first >= 0
-            }
+            # An n-gram drafter may run and find nothing, which the tuner must learn.
+            self.asked = set(compress(names, (notes[:, 2] >= 0) | bool(self._ended_passes)))
         super().take_result(scheduled, result)
 
 

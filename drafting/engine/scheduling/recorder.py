@@ -4,29 +4,46 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from drafting.plan import Plan
+from drafting.plan import PROBE_STEPS, Plan
 from drafting.step import Delivery, Mix, Step
 
 # Steps wait here for their replica to fetch them. If it never does, the oldest are dropped.
 _BACKLOG = 4096
 
 
+class DeviceSeconds(NamedTuple):
+    """Until a step's tokens were sampled, by the device's own clock."""
+
+    since_last_step: float
+    since_launch: float
+
+
 class Recorder:
     """Steps are `scheduled` and `finished` in the same order, but several may be in flight.
 
     The K chosen for a step is drafted at its end and verified in the next. A step's time runs from
-    the previous result to its own, so it holds one verification and one drafting: the step's own
-    under synchronous scheduling, the previous step's when results overtake the drafter. Only when
-    both of those had the K being verified is the time that K's cost, with that of any prompts.
+    the previous result to its own, so it holds one verification and one drafting. It is a K's
+    cost, with that of any prompts, only if all that it may hold had that K.
+
+    By a device's clock it holds the making and the verifying of the same drafts. But the first
+    step at a K also holds the drafter's catching up, and overlaps a verification of another size.
+
+    By this process's clock it holds the step's own drafting, or the previous step's where results
+    overtake the drafter. If this process `launches` the steps, it holds the next one's launch too.
     """
 
-    def __init__(self, k: int, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(
+        self, k: int, clock: Callable[[], float] = time.perf_counter, launches: bool = False
+    ) -> None:
         self.plan = Plan.fixed(k)
-        self._clock = clock
+        self._clock, self._launches = clock, launches
         self._steps: deque[Step] = deque(maxlen=_BACKLOG)
         self._in_flight: deque[int] = deque()  # the K that each of them drafts
         self.drafted_k = k
+        self._verified_k: int | None = None  # by the last step, unless the engine has idled since
+        self._launched_ahead = 0
         self._late_prefill = 0
         self._waited, self._stalls = 0.0, 0
         self._delivery: Delivery | None = None
@@ -34,7 +51,13 @@ class Recorder:
 
     def follow(self, plan: Plan) -> None:
         plan.resume(self.plan)
+        if self._launched_ahead:  # or no step of a probe could be timed
+            plan.probe_steps = max(plan.probe_steps, PROBE_STEPS + self._launched_ahead)
         self.plan = plan
+
+    @property
+    def is_busy(self) -> bool:
+        return self._busy_since is not None
 
     def scheduled(self, k: int) -> None:
         self._in_flight.append(k)
@@ -48,20 +71,29 @@ class Recorder:
         prefill_tokens: int,
         context_tokens: int,
         mix: Mix | None = None,
+        on_device: DeviceSeconds | None = None,
     ) -> Step:
         now = self._clock()
         seconds = 0.0 if self._busy_since is None else now - self._busy_since
         next_k = self._in_flight.popleft()
         # A request that sat out the previous step brings drafts made at an earlier K.
         k = self.drafted_k if mix else max(self.drafted_k, max(drafted, default=0))
-        mixed = k != next_k or k != self.drafted_k
+        if not on_device:
+            ahead = self._in_flight if self._launches else ()
+            self._launched_ahead = max(self._launched_ahead, len(ahead))
+            held = {next_k, *ahead}
+        elif self._verified_k is None:
+            seconds, held = on_device.since_launch, {k}
+        else:
+            seconds, held = on_device.since_last_step, {self._verified_k}
+        mixed = held | {self.drafted_k} != {k}
         counts = bytes(accepted), bytes(drafted), prefill_tokens, context_tokens
         delays = self._waited, self._stalls, self._late_prefill
         step = Step(k, seconds, *counts, mixed, *delays, mix, self._delivery)
         self._steps.append(step)
         self._waited, self._stalls, self._delivery = 0.0, 0, None
-        self.drafted_k = next_k
-        self._late_prefill = prefill_tokens if self._in_flight else 0
+        self._verified_k, self.drafted_k = self.drafted_k, next_k
+        self._late_prefill = prefill_tokens if self._in_flight or on_device else 0
         self._busy_since = now
         return step
 
@@ -87,7 +119,8 @@ class Recorder:
     def idle(self) -> None:
         """The engine has run out of requests: the wait for the next is no part of a step."""
         if not self._in_flight:
-            self._busy_since = None
+            self._busy_since = self._verified_k = None
+            self._late_prefill = 0
 
     def take(self) -> list[Step]:
         steps = list(self._steps)

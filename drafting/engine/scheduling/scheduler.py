@@ -4,7 +4,7 @@ This runs in vLLM's engine process and never waits on anything. The replica call
 vLLM's own utility channel, which the engine serves between steps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm.logger import init_logger
@@ -52,13 +52,19 @@ def _allowed_by_grammar(scheduled: Any, _result: Any) -> dict[str, int]:
 _verified = _reported if release().counts_verified_drafts else _allowed_by_grammar
 
 
-def count_only(real: dict[str, int], scheduled: Any, result: Any) -> None:
-    """Have a step count no more drafts than these for those requests."""
+def count_only(lengths: Mapping[str, int], scheduled: Any, result: Any) -> None:
+    """Have Paceline and vLLM count no more drafts than these for those requests."""
+    drafts = scheduled.scheduled_spec_decode_tokens
+    real = {
+        # Even padding may be accepted.
+        name: min(max(lengths[name], len(made) - 1), len(drafts[name]))
+        for name, made in zip(result.req_ids, result.sampled_token_ids, strict=False)
+        if name in lengths and name in drafts
+    }
+    if not real:
+        return
     if not release().counts_verified_drafts:
-        drafts, cut = (
-            scheduled.scheduled_spec_decode_tokens,
-            scheduled.num_invalid_spec_tokens or {},
-        )
+        cut = scheduled.num_invalid_spec_tokens or {}
         padded = {name: max(len(drafts[name]) - n, cut.get(name, 0)) for name, n in real.items()}
         scheduled.num_invalid_spec_tokens = cut | padded
         return
@@ -73,7 +79,8 @@ class PacedScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         self.k: int = self.num_spec_tokens
         """That of the last step scheduled."""
-        self.recorder = Recorder(self.k)
+        launches = self.parallel_config.distributed_executor_backend == "uni"
+        self.recorder = Recorder(self.k, launches=launches)
         self.wishes: dict[str, Wishes] = {}
         self._admission_limit: int = self.max_num_active_reqs
         live = self.k and not why_k_is_held(self.vllm_config)
@@ -129,6 +136,15 @@ class PacedScheduler(Scheduler):
 
     def take_result(self, scheduled: Any, result: Any) -> None:
         """Before a step is counted."""
+        if real := getattr(result, "real_drafts", None):
+            count_only(dict(zip(result.req_ids, real, strict=True)), scheduled, result)
+
+    def make_spec_decoding_stats(self, stats: Any, *args: Any, **kwargs: Any) -> Any:
+        """vLLM would count a draft that is all padding as a draft."""
+        padding = (kwargs.get("num_invalid_spec_tokens") or {}).get(kwargs.get("request_id"), 0)
+        if kwargs.get("num_draft_tokens") == padding and not kwargs.get("num_accepted_tokens"):
+            return stats
+        return super().make_spec_decoding_stats(stats, *args, **kwargs)
 
     def mix(self, scheduled: Any, result: Any, decoding: Sequence[str]) -> Mix | None:
         return None
@@ -152,7 +168,8 @@ class PacedScheduler(Scheduler):
                 # Past a grammar's end vLLM calls drafts invalid, and async V1 still verifies them.
                 drafted.append(max(verified.get(request, count), accepted[-1]))
         mix = self.mix(scheduled, result, decoding)
-        step = self.recorder.finished(accepted, drafted, prefill_tokens, context_tokens, mix)
+        counts = accepted, drafted, prefill_tokens, context_tokens
+        step = self.recorder.finished(*counts, mix, getattr(result, "seconds", None))
         for live, index in traced:
             tally = vars(live).get("paceline") or vars(live).setdefault("paceline", RequestTally())
             source = SOURCES[mix.sources[index] if mix else DRAFTER]

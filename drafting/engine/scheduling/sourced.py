@@ -121,23 +121,8 @@ class SourcedScheduler(PacedScheduler):
         return 0, None
 
     def take_result(self, scheduled: Any, result: Any) -> None:
-        """Leave padding out of every count, vLLM's too."""
-        drafts = scheduled.scheduled_spec_decode_tokens
-        real = {
-            # Even padding may be accepted.
-            name: min(max(self.offered[name][1], len(made) - 1), len(drafts[name]))
-            for name, made in zip(result.req_ids, result.sampled_token_ids, strict=False)
-            if name in self.offered and name in drafts
-        }
-        if real and self.sourcing.on_v2:
-            count_only(real, scheduled, result)
-
-    def make_spec_decoding_stats(self, stats: Any, *args: Any, **kwargs: Any) -> Any:
-        """vLLM would count a draft that is all padding as a draft."""
-        padding = (kwargs.get("num_invalid_spec_tokens") or {}).get(kwargs.get("request_id"), 0)
-        if kwargs.get("num_draft_tokens") == padding:
-            return stats
-        return super().make_spec_decoding_stats(stats, *args, **kwargs)
+        if self.sourcing.on_v2:
+            count_only({name: n for name, (_, n) in self.offered.items()}, scheduled, result)
 
     def mix(self, scheduled: Any, result: Any, decoding: Sequence[str]) -> Mix:
         score = Score()
@@ -146,7 +131,7 @@ class SourcedScheduler(PacedScheduler):
         drafts = scheduled.scheduled_spec_decode_tokens
         sources = bytes(self.offered.get(name, (DRAFTER,))[0] for name in decoding)
         positions = sum(len(drafts.get(name, ())) for name in decoding)
-        return Mix(sources, positions, *self.drafter_work(), score)
+        return Mix(sources, positions, *self.drafter_work(), score, self.sourcing.on_device)
 
     def _advance(self, result: Any) -> Score:
         results = zip(result.req_ids, result.sampled_token_ids, strict=False)

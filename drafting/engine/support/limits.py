@@ -22,6 +22,10 @@ def speculation_faults(spec: EngineSpec) -> Iterator[Fault]:
     vllm = release(spec.on_cpu)
     if spec.engine_args.get("worker_cls"):
         refused = ", vLLM refuses `min_p` and `logit_bias`" * vllm.refuses_min_p_and_logit_bias
+        trims = drafter.speculative_args.get("enable_adaptive_verification")
+        pads = drafter.method == "ngram" and not spec.on_cpu
+        if pads or (trims and not vllm.counts_verified_drafts):
+            refused += ", drafts that are padded or trimmed count as rejected"
         yield warning(
             "target.engine_args.worker_cls",
             f"with your own worker a seed's text depends on K{refused}, and some requests can end "
@@ -56,12 +60,6 @@ def speculation_faults(spec: EngineSpec) -> Iterator[Fault]:
     if spec.is_synthetic:
         key = "drafter.speculative_args.rejection_sample_method"
         yield warning(key, "synthetic acceptance returns wrong tokens; never serve users with it")
-    if (
-        drafter.speculative_args.get("enable_adaptive_verification")
-        and not vllm.counts_verified_drafts
-    ):
-        key = "drafter.speculative_args.enable_adaptive_verification"
-        yield warning(key, "trimmed drafts count as rejected, so the tuner may choose too low a K")
     if not drafter.separate and (why := spec.why_vllm_drafts_alone):
         if drafter.method == "lookup":
             yield Fault(why, "rules out `method: lookup`; remove it, or choose another method")

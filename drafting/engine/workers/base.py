@@ -18,6 +18,7 @@ class OutsideDraftWorker(Worker):
     _copies_drafts = False
     _sourcing: Sourcing | None = None
     _lookup: Any = None
+    _clock: Any = None
 
     @property
     def on_v1(self) -> bool:
@@ -39,6 +40,10 @@ class OutsideDraftWorker(Worker):
         self._verify_by_sampling()
         if self.lora_config:
             self._mind_adapters()
+        if not self.on_v1:
+            from drafting.engine.workers.step_notes import note_steps  # it needs V2's modules
+
+            self._clock = note_steps(self.model_runner, self.vllm_config, self._sourcing)
         if not (sourcing := self._sourcing):
             return
         self._copies_drafts = sourcing.is_separate and sourcing.on_v2

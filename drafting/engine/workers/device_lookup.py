@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from vllm.logger import init_logger
 from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.worker.gpu.async_utils import AsyncOutput
 
-from drafting.engine.device_messages import NotedOutput, Orders
+from drafting.engine.device_messages import Orders
 from drafting.engine.kernels.lookup import TABLES, choose_drafts, constants
 from drafting.engine.patches.apply import override
 from drafting.engine.sourcing import Sourcing
+from drafting.engine.workers.step_notes import add_note
 from drafting.sources import DRAFTER, NO_TOKEN
 from drafting.sources.chances import PRIOR
 from drafting.sources.copies import FIELDS, MAX_K
@@ -65,11 +65,6 @@ class Mirror:
         return out
 
 
-class _NotedAsyncOutput(AsyncOutput):
-    def get_output(self) -> NotedOutput:
-        return NotedOutput.of(super().get_output(), self.notes.numpy())
-
-
 class DeviceLookup:
     def __init__(self, runner: Any, sourcing: Sourcing) -> None:
         self._runner, self._sourcing = runner, sourcing
@@ -120,5 +115,5 @@ class DeviceLookup:
             return self._sample(*args, **kwargs)
         notes = self._mirror.notes[state.input_batch.idx_mapping].to("cpu", non_blocking=True)
         output = self._sample(*args, **kwargs)
-        output.__class__, output.notes = _NotedAsyncOutput, notes
+        add_note(output, "notes", notes.numpy)
         return output

@@ -49,7 +49,8 @@ def _work(step: Step, regular: bool = False) -> tuple[int, ...]:
     """Requests, drafts, passes, context, prompt tokens, and those that the drafter reads late. A
     regular step has K drafts for each request that the drafter did not fail, from K passes."""
     batch, mix = len(step.accepted), step.mix
-    drafts, passes = (batch - (mix.score.tried.count(0) if mix else 0)) * step.k, step.k
+    failed = mix.score.tried.count(0) if mix and not mix.padded else 0
+    drafts, passes = (batch - failed) * step.k, step.k
     if mix and not regular:
         drafts, passes = mix.slots, mix.passes
     return batch, drafts, passes, step.context_tokens, step.prefill_tokens, step.late_prefill_tokens

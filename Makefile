@@ -7,7 +7,7 @@ ON_NEWEST := PYTHONPATH=$(CURDIR)/$(NEWEST):$(CURDIR) $(BIN)/pytest \
 	$(patsubst %,tests/engine/test_%.py,patches upstream_faults support arguments gpu_path graphs) tests/newest
 
 .PHONY: install serve test test-unit test-engine test-e2e test-newest-quick test-extended \
-	test-newest lint replay load lock
+	test-newest test-gpu lint replay load lock
 
 install: .venv/installed
 
@@ -54,6 +54,11 @@ test-extended: install
 
 test-newest: $(NEWEST)/installed
 	$(ON_NEWEST) -m ''
+
+# In the environment that has the GPU's vLLM, into which it installs nothing.
+test-gpu: PYTHON = python3
+test-gpu:
+	@$(PYTHON) -m tests.gpu $(ARGS)
 
 replay: install
 	$(BIN)/python -m benchmarks.replay

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 
 from drafting.engine.versions import release
+from tests.engine.device import GPU
 
 
 def interpreted_path():
@@ -15,6 +16,8 @@ def interpreted_path():
 
 def interpret_triton():
     """Let the V2 runner, which GPUs use, run its Triton kernels on the CPU."""
+    if GPU:
+        return
     os.environ["TRITON_INTERPRET"] = "1"
     if release().has_v1_runner:
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"

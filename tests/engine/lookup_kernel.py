@@ -1,4 +1,4 @@
-"""Runs the lookup kernel under Triton's interpreter beside the host's version, and prints both."""
+"""Runs the lookup kernel beside the host's version, and prints both."""
 
 import json
 import sys
@@ -8,6 +8,7 @@ import numpy as np
 from drafting.sources.copies import MAX_K
 from drafting.sources.lookup import Lookup, Shape
 from drafting.sources.store import Sizes
+from tests.engine.device import GPU
 from tests.engine.interpreter import interpret_triton
 from tests.engine.scenario import RESULT
 
@@ -23,8 +24,9 @@ def main(steps):
     from drafting.engine.device_messages import Orders
     from drafting.engine.workers.device_lookup import Mirror
 
+    where = "cuda" if GPU else "cpu"
     rng, lookup = np.random.default_rng(3), Lookup(SHAPE, mirrored=True)
-    mirror, names = Mirror(SHAPE, K, FILLER, "cpu"), ["a", "b", "c"]
+    mirror, names = Mirror(SHAPE, K, FILLER, where), ["a", "b", "c"]
     phrases = [rng.integers(0, 11, length).tolist() for length in (3, 5, 9, 20, 40)] + [[99]]
 
     def text(count):
@@ -67,13 +69,15 @@ def main(steps):
             tokens[place, : len(texts[name])] = torch.tensor(texts[name])
             lengths[place] = len(texts[name])
         mirror.follow(lookup.store.take_changes())
-        assert (mirror.memory.numpy() == lookup.store.memory).all()
+        assert (mirror.memory.cpu().numpy() == lookup.store.memory).all()
         orders = Orders(None, lookup.chances, order, lookup.rows[slots], cap, passes)
-        out = mirror.choose(tokens, lengths, places, orders, torch.from_numpy(drafted).long())
+        places, drafted = places.to(where), torch.from_numpy(drafted).long().to(where)
+        out = mirror.choose(tokens.to(where), lengths.to(where), places, orders, drafted)
         device += torch.hstack([mirror.notes[places], out]).tolist()
 
     orders.passes, orders.rows[:, MAX_K] = 3, 2
-    alone = mirror.pad(places, orders, torch.tensor([[5, 6, 7, 8]] * 3))[0, :4].tolist()
+    drafted = torch.tensor([[5, 6, 7, 8]] * 3, device=where)
+    alone = mirror.pad(places, orders, drafted)[0, :4].tolist()
     result = {"host": host, "device": device, "alone": [alone, mirror.notes[places[0]].tolist()]}
     print("\n" + RESULT + json.dumps(result), flush=True)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import sys
 from dataclasses import asdict
 
@@ -9,6 +10,7 @@ from drafting.engine.cpu.setup import CpuShare
 from drafting.engine.launch import start_engine
 from drafting.errors import PacelineError
 from serve.config import Config
+from tests.engine.device import ENGINES_FILE, describe, placed, vouch_for
 from tests.engine.scenario import RESULT
 
 
@@ -21,7 +23,12 @@ async def outcome(engine, lengths):
 
 async def main(args, trials, unheld=False, breaks=False):
     """`trials` are lists of K values, each for one self-test."""
-    engine = await start_engine(Config.model_validate(args).engine_spec(), CpuShare(0, 2))
+    spec = Config.model_validate(placed(args)).engine_spec()
+    if ENGINES_FILE:  # for `describe` to reach this engine's own process
+        os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
+    engine = await start_engine(spec, CpuShare(0, 2) if spec.on_cpu else None)
+    if ENGINES_FILE:
+        vouch_for((await engine.client.collective_rpc(describe))[0], is_async=True)
     await engine.warm_up()
     if unheld:
         engine.held = None

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import msgspec
@@ -28,6 +28,7 @@ from drafting.engine.patches.apply import override
 from drafting.engine.versions import release, vllm_release
 from drafting.step import Mix
 from serve.config import Config
+from tests.engine.device import ENGINES_FILE, GPU, describe, placed, vouch_for
 from tests.engine.interpreter import interpret_triton, interpreted_path
 from tests.engine.mixed_sources import SALT, every_source
 from tests.servers import HANG_SECONDS
@@ -71,18 +72,32 @@ class Restless(Plan):
 
 
 def allow_async_scheduling():
-    """vLLM's CPU platform turns it off. Without streams, a step is over when it is launched, but
-    the scheduler still gets each result only after it has scheduled the next step."""
+    """vLLM's CPU platform turns it off, whatever vLLM would choose on a GPU. Without streams, a
+    step is over when it is launched, but the scheduler still gets each result only after it has
+    scheduled the next step."""
     from vllm.platforms import current_platform
 
     def keeping_it(check):
         def check_and_keep(config):
+            chosen = config.scheduler_config.async_scheduling
             check(config)
-            config.scheduler_config.async_scheduling = True
+            config.scheduler_config.async_scheduling = chosen
 
         return staticmethod(check_and_keep)
 
     override(type(current_platform), "check_and_update_config", keeping_it)
+
+
+def allow_adaptive_verification():
+    """vLLM wants full graphs for it, and times them. Its cost curves must be set instead."""
+    import vllm.v1.worker.cpu.shm  # noqa: F401  # as a CPU's worker does, before the runner
+    from vllm.config import VllmConfig
+    from vllm.v1.worker.gpu import model_runner
+    from vllm.v1.worker.gpu.spec_decode import adaptive_verification as adaptive
+
+    override(VllmConfig, "_validate_adaptive_verification", lambda _: lambda config: None)
+    override(model_runner, "resolve_adaptive_cudagraph_mode", lambda _: lambda mode, **_: mode)
+    override(adaptive, "get_varlen_cudagraph_unsupported_backend", lambda _: lambda *_, **__: None)
 
 
 def draft_as_v1_does_on_a_gpu(options):
@@ -93,36 +108,69 @@ def draft_as_v1_does_on_a_gpu(options):
     override(pause, "pause_at_zero", lambda _: lambda runner: None)
 
 
-def start(args, runner, plain=False):
-    spec = Config.model_validate(args).engine_spec()
-    options = plain_options(spec, 0) if plain else paceline_options(spec)
+def imitate_a_gpu(spec, options, runner):
+    """As far as `runner` asks for that."""
     cores = usable_cores()[: spec.devices]
     os.environ.update(cpu_environment(options, os.environ, cores, spec.devices))
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    on_v2, is_async = not runner.startswith("V1"), runner.endswith("async")
-    if on_v2:
+    if on_v2 := not runner.startswith("V1"):
         interpret_triton()
-    import vllm
-    from vllm import EngineArgs, LLMEngine
+        if spec.devices > 1:
+            os.environ["PYTHONPATH"] = interpreted_path()  # for the workers
+    import drafting.engine.arguments  # noqa: F401  # it loads vLLM
 
-    from drafting.engine.arguments import Arguments
-
-    INSPECT_MODELS_HERE.apply()
     if on_v2:  # the interpreter cannot run the kernel of top_k and top_p
         override(pkgutil.resolve_name(TOP_K_MODULE), "HAS_TRITON", lambda _: False)
     # vLLM's CPU platform looks into every loaded module, and trips over this part of numba. A
     # server loads numba later, but other tests of this process may have done so already.
     if llvm := sys.modules.get("llvmlite.binding.ffi"):
         llvm.lib._fntab["__dict__"] = {}
-    if is_async:
+    if runner.endswith("async"):
         allow_async_scheduling()
     if runner == "V1 async":
         draft_as_v1_does_on_a_gpu(options)
+    if on_v2 and (speculation := options.get("speculative_config")):
+        on_a_gpu = paceline_options(replace(spec, on_cpu=False))["speculative_config"]
+        speculation["method"] = on_a_gpu["method"]
+        if speculation.get("enable_adaptive_verification"):
+            allow_adaptive_verification()
+
+
+def start(args, runner, plain=False):
+    """`runner` is V1, V1 async, V2, or async: V2 where vLLM itself must choose async scheduling."""
+    spec = Config.model_validate(placed(args)).engine_spec()
+    options = plain_options(spec, 0) if plain else paceline_options(spec)
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    on_v2, is_async = not runner.startswith("V1"), runner.endswith("async")
+    if not is_async:
+        options["async_scheduling"] = False
+    if not GPU:
+        imitate_a_gpu(spec, options, runner)
+    import vllm
+    from vllm import EngineArgs, LLMEngine
+
+    from drafting.engine.arguments import Arguments
+
+    INSPECT_MODELS_HERE.apply()
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(Arguments().parse(options)))
+    core = engine.engine_core.engine_core
+    if ENGINES_FILE:
+        vouch_for(core.model_executor.collective_rpc(describe)[0], is_async)
     assert vllm.__version__.partition("+")[0] == vllm_release()
     assert getattr(engine.vllm_config, "use_v2_model_runner", True) == on_v2
-    assert bool(engine.engine_core.engine_core.batch_queue_size > 1) == is_async
+    assert bool(core.batch_queue_size > 1) == is_async
     return engine
+
+
+def vllm_counts(engine):
+    """Rounds with a draft, drafts verified, those accepted at each position, and in all."""
+    metrics = {m.name.removeprefix("vllm:spec_decode_num_"): m for m in engine.get_metrics()}
+    verified = "verified" if release().counts_verified_drafts else "draft"
+    return [
+        metrics["drafts"].value,
+        metrics[f"{verified}_tokens"].value,
+        metrics["accepted_tokens_per_pos"].values,
+        metrics["accepted_tokens"].value,
+    ]
 
 
 def generate(engine, requests, ids=itertools.count()):  # noqa: B008
@@ -140,7 +188,7 @@ def generate(engine, requests, ids=itertools.count()):  # noqa: B008
 
 def start_restless(args, runner):
     """With its separate drafter, if it has one."""
-    spec = Config.model_validate(args).drafter_spec()
+    spec = Config.model_validate(placed(args)).drafter_spec()
     if not release().has_v1_runner:
         os.environ["PYTHONPATH"] = interpreted_path()  # for the drafter
     drafter = spec and DrafterProcess(spec, "drafter", "127.0.0.1", CpuShare(0, 2))
@@ -160,9 +208,11 @@ def start_restless(args, runner):
 def main(args, runner, samples=0):
     engine, scheduler = start_restless(args, runner)
     greedy = {"temperature": 0, "max_tokens": 48}
+    began = time.perf_counter()
     result = {"tokens": generate(engine, [(prompt, greedy) for prompt in prompts()])}
 
     steps = scheduler.exchange(None)
+    result["timed_share"] = sum(step.seconds for step in steps) / (time.perf_counter() - began)
     result["mixed"] = every_source(engine, Restless.fixed(0), prompts(), result["tokens"])
     mixed_steps = scheduler.exchange(None)
     mixes = [step.mix for step in steps + mixed_steps]  # a replica refuses a field of another type
@@ -179,14 +229,8 @@ def main(args, runner, samples=0):
     if "drafter" in args:
         result["ours"] = [overall.drafted[0], sum(overall.drafted), list(overall.accepted)]
         del result["ours"][2][max(K_CYCLE) :]  # vLLM exports positions only up to K
-        verified = "verified" if release().counts_verified_drafts else "draft"
-        result["vllm"] = [
-            metrics["spec_decode_num_drafts"].value,
-            metrics[f"spec_decode_num_{verified}_tokens"].value,
-            metrics["spec_decode_num_accepted_tokens_per_pos"].values,
-        ]
         result["ours"].append(sum(overall.accepted))
-        result["vllm"].append(metrics["spec_decode_num_accepted_tokens"].value)
+        result["vllm"] = vllm_counts(engine)
     if samples:
         # top_k keeps the outcomes few enough to count.
         sampled = {"temperature": 1, "top_k": 3, "max_tokens": 4}

@@ -1,4 +1,4 @@
-"""The GPU's lookup, as far as it goes without one."""
+"""The GPU's lookup, under Triton's interpreter where there is no GPU."""
 
 from collections import Counter
 
@@ -15,6 +15,7 @@ def played():
     return in_a_process("lookup_kernel", steps=60)
 
 
+@pytest.mark.gpu
 def test_the_kernel_drafts_what_the_host_would(played):
     assert played["device"] == played["host"]
     drafts = [(source, length) for source, length, *_ in played["host"] if length]
@@ -23,6 +24,7 @@ def test_the_kernel_drafts_what_the_host_would(played):
     assert max(length for _, length in drafts) == 31
 
 
+@pytest.mark.gpu
 def test_without_the_kernel_the_drafters_tokens_are_padded(played):
     assert played["alone"] == [[5, 6, FILLER, FILLER], [0, 2, 5, 6, -1, -1]]
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from drafting.engine.versions import release
+from tests.engine.device import GPU, LONE_GPU
 from tests.engine.scenario import CRAMPED, K_CYCLE, in_a_process
 from tests.tiny import PAIRS, args_for
 
@@ -33,7 +34,12 @@ CASES = [
 ]
 CASES += [
     pytest.param("lookup", "async"),
-    *(pytest.param(m, "async", marks=pytest.mark.extended) for m in ("eagle3", "draft_model")),
+    # Separate drafters rule out async scheduling. Every other method has it on a GPU.
+    *(
+        pytest.param(method, "async", marks=pytest.mark.extended)
+        for method in METHODS
+        if method not in ("lookup", "separate")
+    ),
 ]
 SAMPLED, SAMPLES = ("eagle3", "separate"), 1500
 
@@ -54,7 +60,8 @@ class Runs:
         cramped = CRAMPED | ({"num_gpu_blocks_override": 16} if target == "gemma4" else {})
         if target not in self.started:
             plain = args_for(self.models, pair, speculate=False, **cramped)
-            how = ("V1", SAMPLES * (target == "target")) if release().has_v1_runner else ("V2",)
+            has_v1 = release().has_v1_runner and not GPU
+            how = ("V1", SAMPLES * (target == "target")) if has_v1 else ("V2",)
             self.started[target] = self.pool.submit(run, plain, *how)
         if (pair, runner) not in self.started:
             samples = SAMPLES * (pair in SAMPLED and runner == "V1")
@@ -83,6 +90,9 @@ class MethodChecks:
         assert {int(k) for k in paced["verified_k"]} == set(K_CYCLE)
         assert paced["preemptions"] > 0
         assert paced["prefill_steps"] > len(paced["tokens"])
+
+    def test_the_steps_times_add_up_to_the_runs(self, runs, pair, runner):
+        assert 0.6 < runs.results(pair, runner)[1]["timed_share"] < 1.4
 
     def test_counts_agree_with_vllm(self, runs, pair, runner):
         _, paced = runs.results(pair, runner)
@@ -144,14 +154,17 @@ def test_sampling_keeps_the_targets_distribution(runs, pair, runner):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(("pair", "runner"), [("eagle3", "V1"), ("separate", "V1")])
+@pytest.mark.skipif(LONE_GPU, reason="it takes two GPUs")
+@pytest.mark.parametrize(
+    ("pair", "runner"), [("eagle3", "V1"), ("separate", "V1"), ("eagle3", "async")]
+)
 def test_tensor_parallel_target(runs, models, pair, runner):
     args = args_for(models, pair, **CRAMPED)
     if pair == "separate":
         args["drafter"]["model"] = str(models / "one-head")
     args["target"]["tensor_parallel_size"] = 2
     plain, _ = runs.results(pair, runner)
-    paced = run(args)
+    paced = run(args, runner)
     assert paced["tokens"] == plain["tokens"]
     assert {int(k) for k in paced["verified_k"]} == set(K_CYCLE)
     assert paced["ours"] == paced["vllm"]

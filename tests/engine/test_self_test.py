@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.engine.device import GPU
 from tests.engine.scenario import in_a_process
 from tests.tiny import args_for
 
@@ -12,6 +13,14 @@ EVERY_K = [0, 1, 2, 3, 4]
 
 def passed(lengths):
     return {"lengths": lengths, "skipped": None}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pair", ["eagle3", "dflash", "hybrid"])
+def test_a_sound_engine_passes_in_bfloat16_with_the_default_kernels(models, pair):
+    args = args_for(models, pair, dtype="bfloat16", enable_prefix_caching=False)
+    lengths = [4] if pair == "hybrid" and not GPU else EVERY_K
+    assert in_a_process("proof", args=args, trials=[lengths]) == [passed(lengths)]
 
 
 def test_it_catches_vllms_wrong_tokens_for_a_hybrid_model_below_the_largest_k(models):

@@ -40,6 +40,7 @@ class DrafterSpec:
     engine_args: Mapping[str, Any] = field(default_factory=dict)
     int8: bool = False
     overlap: bool = True
+    on_amd: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class EngineSpec:
     engine_args: Mapping[str, Any] = field(default_factory=dict)
     speculation: Speculation | None = None
     pipeline_parallel_size: int = 1
+    on_amd: bool = False
 
     def whole_number(self, option: str, default: int) -> int:
         return whole_number(self.engine_args.get(option), default)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from drafting.engine.graphs import add_graph_options
+from drafting.engine.rocm import rocm_options
 from drafting.engine.versions import release
 from drafting.spec import EngineSpec
 
@@ -21,6 +22,7 @@ TALLY_HEADER = "paceline"
 OUTSIDE_METHOD = "paceline_outside"
 SCHEDULER = "drafting.engine.scheduling.factory.create_scheduler"
 CPU_WORKER = "drafting.engine.workers.cpu.CpuWorker"
+GPU_WORKER = "drafting.engine.workers.gpu.GpuWorker"
 _DEFAULT_TOKENS_A_STEP = {True: 2048, False: 8192}
 """The least that vLLM chooses for `max_num_batched_tokens`, on a CPU and on a server's GPU."""
 
@@ -68,6 +70,8 @@ def plain_options(spec: EngineSpec, k: int) -> dict[str, Any]:
         options.setdefault("pipeline_parallel_size", spec.stages)
     if spec.least_tokens_a_step > _DEFAULT_TOKENS_A_STEP[spec.on_cpu]:
         options.setdefault("max_num_batched_tokens", spec.least_tokens_a_step)
+    if spec.speculation and spec.on_amd:  # also at 0, so that peers have the same kernels
+        options |= rocm_options(spec.engine_args, spec.speculation.speculative_args)
     if spec.speculation and k:
         drafter = spec.speculation
         options["speculative_config"] = {
@@ -108,7 +112,7 @@ def paceline_options(spec: EngineSpec) -> dict[str, Any]:
     if drafter:
         add_graph_options(options, spec, drafter)
         if not spec.on_cpu:
-            options.setdefault("worker_cls", "drafting.engine.workers.gpu.GpuWorker")
+            options["worker_cls"] = spec.engine_args.get("worker_cls") or GPU_WORKER
         elif drafter.int8 and drafter.method == "draft_model" and not drafter.separate:
             # Here it also becomes part of vLLM's key for compiled models.
             options[f"additional_config.{INT8_DRAFTS}"] = 1

@@ -12,7 +12,7 @@ from drafting.errors import Fault
 
 
 def plain_vllm_command(options: Mapping[str, Any]) -> list[str]:
-    """vLLM's own server, with nothing of Paceline's in it."""
+    """vLLM's own server, with nothing of Paceline's in it but what the options name."""
     return [sys.executable, "-P", "-m", "drafting.engine", "serve", json.dumps(options)]
 
 

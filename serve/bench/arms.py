@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from drafting.engine.options import (
     plain_options,
 )
 from drafting.engine.process import plain_vllm_command
+from drafting.engine.rocm import ATTENTION, ROCM_KEY
 from serve.bench.ports import free_port
 from serve.bench.server import Launch, serving
 from serve.config import Config, DrafterConfig
@@ -80,6 +81,8 @@ def describe(
             has.append("16-bit weights, where the checkpoint's are, under float32 arithmetic")
         if drafter and drafter.method == "draft_model":
             has.append("recorded drafter passes")
+    if options.get("worker_cls") and ATTENTION in options.get(f"additional_config.{ROCM_KEY}", ()):
+        has.append("Paceline's attention backends for AMD")
     named = dict.fromkeys(key for key in (*_NOTABLE_OPTIONS, *also) if key in options)
     return has + [f"{key}={options[key]}" for key in named if key not in ("dtype", "enforce_eager")]
 
@@ -135,7 +138,9 @@ def plain(app: App, k: int, peer_args: Mapping[str, Any], ngram: bool = False) -
         lookup = DrafterConfig(method="ngram", speculative_args=_NGRAM_MATCHES)
         config = config.model_copy(update={"drafter": lookup})
     spec, env = config.engine_spec(), dict(app.env_vars)
-    options = {**plain_options(spec, k), **peer_args}
+    # Defaults that yield to the user's options yield to the peer's own too.
+    own = replace(spec, engine_args={**spec.engine_args, **peer_args})
+    options = {**plain_options(own, k), **peer_args}
     options = {key: value for key, value in options.items() if value is not None}
     if spec.on_cpu:
         environ = os.environ | env

@@ -79,6 +79,7 @@ class Config(Section):
             target.engine_args,
             speculation,
             target.pipeline_parallel_size,
+            on_amd=self.accelerator.is_amd,
         )
 
     @property
@@ -99,6 +100,7 @@ class Config(Section):
             drafter.engine_args,
             drafter.int8,
             drafter.overlap,
+            on_amd=self.drafter_accelerator.is_amd,
         )
 
     def demands(self) -> list[Demand]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from drafting.engine.options import CPU_WORKER, INT8_DRAFTS, IS_DRAFTER
+from drafting.engine.rocm import rocm_options
 from drafting.spec import DrafterSpec
 
 
@@ -23,4 +24,6 @@ def drafter_options(spec: DrafterSpec) -> dict[str, Any]:
     else:
         options["gpu_memory_utilization"] = round(0.9 * spec.gpu_share, 4)
         options["max_num_seqs"] = 1024  # a sequence has several branches
+    if spec.on_amd:
+        options |= rocm_options(spec.engine_args, {})
     return options | {key: value for key, value in spec.engine_args.items() if value is not None}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from drafting.checks.checkpoint import Checkpoint, UnreachableError, read_checkpoint
+from drafting.checks.context import cache_faults
 from drafting.checks.pairing import native_mtp_faults, pairing_faults
 from drafting.engine.support.backends import rocm_backend_faults
 from drafting.engine.support.limits import hybrid_faults, speculation_faults
@@ -14,7 +15,7 @@ from drafting.errors import Fault, PacelineError
 from drafting.spec import DrafterSpec, EngineSpec
 
 _NEEDS_FILES = {
-    "target.model": "head counts, and whether the weights fit in memory",
+    "target.model": "head counts, and whether the weights and a context fit in memory",
     "drafter": "tokenizers, hidden size, target layers, the checkpoint's method, MTP weights, "
     "block size and context length",
 }
@@ -71,8 +72,7 @@ def model_faults(
     if drafting and target:
         faults += hybrid_faults(spec, target)
         if drafter:
-            length = spec.whole_number("max_model_len", 0) or None
-            faults += pairing_faults(target, drafter, drafting, length, spec.on_cpu)
+            faults += pairing_faults(spec, drafting, target, drafter)
         elif drafting.method == "mtp" and not drafting.model:
             faults += native_mtp_faults(target, drafting)
     return faults
@@ -126,3 +126,5 @@ def _memory_faults(
             f"the weights take {weights / _GIB:,.0f} GiB and cannot fit the {gpus * each:,.0f} GiB "
             f"of memory usable on {gpus} x {hardware.name}; use {enough} GPUs or a quantised model",
         )
+    else:
+        yield from cache_faults(spec, target, each * _GIB - weights / gpus)

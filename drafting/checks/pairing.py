@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 
 from drafting.checks.checkpoint import Checkpoint
+from drafting.checks.context import position_faults
 from drafting.engine.versions import release
 from drafting.errors import Fault
 from drafting.methods import METHODS
-from drafting.spec import Speculation
+from drafting.spec import EngineSpec, Speculation
 
 _MODEL, _K = "drafter.model", "drafter.num_speculative_tokens"
 _MTP_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
@@ -35,11 +36,7 @@ def native_mtp_faults(target: Checkpoint, speculation: Speculation) -> Iterator[
 
 
 def pairing_faults(
-    target: Checkpoint,
-    drafter: Checkpoint,
-    speculation: Speculation,
-    max_model_len: int | None,
-    on_cpu: bool,
+    spec: EngineSpec, speculation: Speculation, target: Checkpoint, drafter: Checkpoint
 ) -> Iterator[Fault]:
     method = METHODS[speculation.method]
     if drafter.method != method.name:
@@ -54,26 +51,12 @@ def pairing_faults(
         else:
             yield Fault(_MODEL, f"{drafter.name} is for EAGLE-1 or 2; name one for {method.title}")
         return
-    yield from _vocabulary_faults(target, drafter, speculation, release(on_cpu).maps_vocabularies)
+    can_map = release(spec.on_cpu).maps_vocabularies
+    yield from _vocabulary_faults(target, drafter, speculation, can_map)
     if method.reads_hidden_states:
         yield from _hidden_state_faults(target, drafter)
     yield from _block_faults(drafter, speculation)
-
-    served = max_model_len or target.number("max_position_embeddings", "n_positions")
-    own = drafter.number("max_position_embeddings", "n_positions")
-    if served and own and own < served and speculation.separate:
-        note = f"it drafts only for the first {own} of the target's {served} tokens of context"
-        yield Fault(_MODEL, f"{note}; longer requests go without", "warning")
-    elif served and own and own < served:
-        # vLLM stretches EAGLE-3's position table. Past the others', drafting stops or crashes.
-        stretched = method.name == "eagle3"
-        yield Fault(
-            _MODEL,
-            f"its context of {own} tokens is shorter than the target's {served}; longer requests "
-            f"{'are accepted poorly' if stretched else 'lose speculation or stop the engine'}; "
-            f"set target.engine_args.max_model_len to {own}",
-            "warning" if stretched else "error",
-        )
+    yield from position_faults(spec, target, drafter)
 
 
 def _vocabulary_faults(

@@ -39,6 +39,10 @@ class Release:
     """A colocated draft model may have another, with `use_heterogeneous_vocab`."""
     always_drafting: tuple[str, ...]
     """The methods that draft in full on V2, even at K=0."""
+    stretched_drafters: tuple[str, ...]
+    """The methods whose table of positions it extends to the target's context."""
+    shortens_context_to_drafter: bool
+    """Where it does not extend that table. Otherwise a longer request reads past it."""
     gpu_memory_utilization: float
     """The default."""
     own_rocm_backends: tuple[str, ...]
@@ -61,6 +65,8 @@ RELEASES = {
         holds_k_on_dense_ranks=True,
         maps_vocabularies=True,
         always_drafting=("draft_model", "dflash", "dspark"),
+        stretched_drafters=("eagle3",),
+        shortens_context_to_drafter=False,
         gpu_memory_utilization=0.92,
         own_rocm_backends=(),
         own_staged_models=("aria", "telechat"),
@@ -78,6 +84,8 @@ RELEASES = {
         holds_k_on_dense_ranks=False,
         maps_vocabularies=False,
         always_drafting=(),
+        stretched_drafters=("eagle3", "dflash", "dspark", "mtp"),
+        shortens_context_to_drafter=True,
         gpu_memory_utilization=1.0,
         own_rocm_backends=("ROCM_FLASHMLA_SPARSE_DSV41", "ROCM_OCTAVE", "ROCM_RDNA_ATTN"),
         own_staged_models=(

@@ -1,5 +1,6 @@
 # google/gemma-4-26B-A4B-it with EAGLE-3. Not run on a GPU by Paceline: use `paceline verify`.
-# Settings from the vLLM blog's study on AMD GPUs (AMD and Embedded LLM, August 2026).
+# Based on the vLLM blog's study on AMD GPUs (AMD and Embedded LLM, August 2026). For its settings,
+# delete the lines that end in `added`, and uncomment those that start with `study:`.
 http_options: {host: 127.0.0.1, port: 8000}
 
 applications:
@@ -12,16 +13,16 @@ applications:
         tensor_parallel_size: 2
         engine_args:
           max_num_seqs: 1024
-          trust_remote_code: true
           language_model_only: true
           reasoning_parser: gemma4
           enable_auto_tool_choice: true
           tool_call_parser: gemma4
           max_num_batched_tokens: 16384
-          max_model_len: 32768
-          gpu_memory_utilization: 0.8
-          # The study also used this template, which vLLM's ROCm image has:
-          # chat_template: /app/vllm/examples/tool_chat_template_gemma4.jinja
+          # study: max_model_len: 32768
+          # study: gpu_memory_utilization: 0.8
+          # study: trust_remote_code: true
+          # study: chat_template: /app/vllm/examples/tool_chat_template_gemma4.jinja
+          # study: attention_backend: auto
       drafter:
         method: eagle3
         model: RedHatAI/gemma-4-26B-A4B-it-speculator.eagle3

@@ -1,5 +1,6 @@
 # moonshotai/Kimi-K2.5 with DFlash. Not run on a GPU by Paceline: use `paceline verify`.
-# Settings from the vLLM blog's study on AMD GPUs (AMD and Embedded LLM, August 2026).
+# Based on the vLLM blog's study on AMD GPUs (AMD and Embedded LLM, August 2026). For its settings,
+# delete the lines that end in `added`, and uncomment those that start with `study:`.
 http_options: {host: 127.0.0.1, port: 8000}
 
 applications:
@@ -8,7 +9,7 @@ applications:
     runtime_env:
       env_vars:
         VLLM_ROCM_USE_AITER: '1'
-        VLLM_ROCM_QUICK_REDUCE_QUANTIZATION: INT4
+        VLLM_ROCM_QUICK_REDUCE_QUANTIZATION: INT4  # lossy; NONE is exact
     args:
       target:
         model: moonshotai/Kimi-K2.5
@@ -21,6 +22,7 @@ applications:
           reasoning_parser: kimi_k2
           enable_auto_tool_choice: true
           tool_call_parser: kimi_k2
+          # study: attention_backend: auto
       drafter:
         method: dflash
         model: z-lab/Kimi-K2.5-DFlash

@@ -1,5 +1,6 @@
 # MiniMaxAI/MiniMax-M3-MXFP8 with EAGLE-3. Not run on a GPU by Paceline: use `paceline verify`.
-# Settings from the vLLM blog's study on AMD GPUs (AMD and Embedded LLM, August 2026).
+# Based on the vLLM blog's study on AMD GPUs (AMD and Embedded LLM, August 2026). For its settings,
+# delete the lines that end in `added`, and uncomment those that start with `study:`.
 http_options: {host: 127.0.0.1, port: 8000}
 
 applications:
@@ -9,7 +10,7 @@ applications:
       env_vars:
         VLLM_ROCM_USE_AITER: '1'
         VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS: '1'
-        VLLM_ROCM_QUICK_REDUCE_QUANTIZATION: INT4
+        VLLM_ROCM_QUICK_REDUCE_QUANTIZATION: INT4  # lossy; NONE is exact
         VLLM_USE_BREAKABLE_CUDAGRAPH: '0'
         VLLM_ROCM_USE_AITER_MOE: '1'
     args:

@@ -1,5 +1,6 @@
 # Qwen/Qwen3.6-35B-A3B with DFlash. Not run on a GPU by Paceline: use `paceline verify`.
-# Settings from the vLLM blog's study on AMD GPUs (AMD and Embedded LLM, August 2026).
+# Based on the vLLM blog's study on AMD GPUs (AMD and Embedded LLM, August 2026). For its settings,
+# delete the lines that end in `added`, and uncomment those that start with `study:`.
 http_options: {host: 127.0.0.1, port: 8000}
 
 applications:
@@ -14,13 +15,15 @@ applications:
         accelerator: MI355X  # or MI300X
         tensor_parallel_size: 2
         engine_args:
-          max_num_seqs: 256  # each request of a hybrid model holds 1 + the largest K states
-          trust_remote_code: true
+          max_num_seqs: 256  # each request of a hybrid model holds 1 + the largest K states; added
           reasoning_parser: qwen3
           enable_auto_tool_choice: true
           tool_call_parser: qwen3_xml
           mm_encoder_tp_mode: data
           max_num_batched_tokens: 16384
+          # study: trust_remote_code: true
+          # study: max_num_seqs: 1024
+          # study: attention_backend: auto
       drafter:
         method: dflash
         model: z-lab/Qwen3.6-35B-A3B-DFlash

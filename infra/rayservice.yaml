@@ -15,22 +15,24 @@ spec:
     applications:
     - name: chat
       import_path: serve.app:build
+      runtime_env:
+        env_vars:
+          VLLM_ROCM_USE_AITER: '1'
       args:
         target:
           model: meta-llama/Llama-3.3-70B-Instruct
           accelerator: MI355X
           tensor_parallel_size: 2
           engine_args:
-            max_model_len: 32768
             max_num_seqs: 1024
+            enable_auto_tool_choice: true
+            tool_call_parser: llama3_json
         drafter:
           method: draft_model
           model: meta-llama/Llama-3.2-1B-Instruct
           num_speculative_tokens: 7
           placement: separate
           num_gpus: 0.5
-          engine_args:
-            max_model_len: 32768
       deployments:
       - name: Target
         num_replicas: 3

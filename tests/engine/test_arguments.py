@@ -1,6 +1,11 @@
 """Options through vLLM's own parser."""
 
+import re
+import shutil
+
 import pytest
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
 
 from drafting.engine.arguments import Arguments
 from drafting.engine.drafter.options import drafter_options
@@ -10,8 +15,10 @@ from drafting.engine.versions import release
 from serve.cli.check import check_file
 from serve.cli.init import list_recipes
 from serve.config import preflight
+from serve.config.file import read_config_file
+from tests.engine.test_gpu_path import gpu_config
 from tests.servers import ROOT, paceline, write_config
-from tests.tiny import args_for
+from tests.tiny import PAIRS, args_for
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +38,35 @@ def test_recipes_pass_the_offline_check_and_vllms_parser(path, arguments, monkey
         assert arguments.parse(drafter_options(config.drafter_spec())).model == config.drafter.model
     assert parsed.speculative_config["num_speculative_tokens"] == config.drafter.max_k
     assert parsed.speculative_config.items() >= config.drafter.speculative_args.items()
+
+
+def test_the_recipes_parsers_are_in_vllms_registries():
+    apps = [read_config_file(path).apps[0] for path in list_recipes().values()]
+    for option, find in (
+        ("tool_call_parser", ToolParserManager.get_tool_parser),
+        ("reasoning_parser", ReasoningParserManager.get_reasoning_parser),
+    ):
+        names = {app.config.target.engine_args.get(option) for app in apps} - {None}
+        assert len(names) >= 4
+        assert all(isinstance(find(name), type) for name in names)
+
+
+@pytest.mark.parametrize("pair", ["eagle3", "dflash", "dspark", "gemma4_mtp", "draft_model"])
+def test_vllm_treats_a_drafter_with_few_positions_as_check_says(models, tmp_path_factory, pair):
+    if pair == "dspark" and release().has_v1_runner:
+        pytest.skip("on a CPU, this vLLM refuses DSpark as it builds the config")
+    shelf = shutil.copytree(models, tmp_path_factory.mktemp("shelf") / "models")
+    method, path = (
+        args_for(shelf, pair)["drafter"]["method"],
+        shelf / PAIRS[pair][2] / "config.json",
+    )
+    path.write_text(re.sub(r'(max_position_embeddings": )\d+', r"\g<1>1024", path.read_text()))
+    config = gpu_config(shelf, pair, max_model_len=2048)[2]
+    positions = config.speculative_config.draft_model_config.hf_text_config.max_position_embeddings
+    stretched = method in release().stretched_drafters
+    assert positions == (2048 if stretched else 1024)
+    shortened = release().shortens_context_to_drafter and not stretched
+    assert config.model_config.max_model_len == (1024 if shortened else 2048)
 
 
 def test_every_shape_of_option_arrives(arguments):

@@ -308,6 +308,8 @@ PAIRS = {
     "eagle3": ("target", "eagle3", "eagle3"),
     "dflash": ("target", "dflash", "dflash"),
     "dspark": ("target", "dspark", "dspark"),
+    "windowed_target": ("gemma4", "draft_model", "small"),
+    "windowed_drafter": ("gemma4", "draft_model", "gemma4"),
     "useless": ("target", "draft_model", "useless"),
     "hybrid": ("hybrid", "mtp", None),
 }

@@ -20,6 +20,8 @@ class Orders:
     """For each of those requests, its row of `drafting.sources.copies`."""
     copy_tokens: int
     passes: int
+    paused: bool = False
+    """K is 0. Otherwise a step without passes is one that lookups serve."""
 
     def anon_repr(self) -> str:
         """What vLLM logs when a step fails."""

@@ -12,6 +12,7 @@ from drafting.spec import EngineSpec
 
 # Keys of vLLM's `additional_config`, which our workers read.
 INT8_DRAFTS = "paceline_int8_drafts"
+OFFERS_ZERO = "paceline_offers_zero"
 IS_DRAFTER = "paceline_is_drafter"
 OUTSIDE_DRAFTS = "paceline_outside_drafts"
 SOURCES_KEY = "paceline_sources"
@@ -111,6 +112,8 @@ def paceline_options(spec: EngineSpec) -> dict[str, Any]:
         options["async_scheduling"] = False  # a step cannot be planned before its drafts are in
     if drafter:
         add_graph_options(options, spec, drafter)
+        if 0 in drafter.lengths:
+            options[f"additional_config.{OFFERS_ZERO}"] = 1
         if not spec.on_cpu:
             options["worker_cls"] = spec.engine_args.get("worker_cls") or GPU_WORKER
         elif drafter.int8 and drafter.method == "draft_model" and not drafter.separate:

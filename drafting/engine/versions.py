@@ -37,12 +37,20 @@ class Release:
     """Under data parallelism. It always does for a mixture of experts."""
     maps_vocabularies: bool
     """A colocated draft model may have another, with `use_heterogeneous_vocab`."""
-    always_drafting: tuple[str, ...]
-    """The methods that draft in full on V2, even at K=0."""
     stretched_drafters: tuple[str, ...]
     """The methods whose table of positions it extends to the target's context."""
     shortens_context_to_drafter: bool
     """Where it does not extend that table. Otherwise a longer request reads past it."""
+    all_drafters_follow_k: bool
+    """On V2. Otherwise draft models, DFlash and DSpark draft in full, even at K=0."""
+    graphs_draft_models: bool
+    """On V2."""
+    cache_planning: str
+    """The module that groups the layers of the KV cache."""
+    cache_layers: str
+    """The runner's method that describes those layers."""
+    names_cache_managers: bool
+    """Each such group has its manager and block size. Otherwise its layers' spec tells them."""
     gpu_memory_utilization: float
     """The default."""
     own_rocm_backends: tuple[str, ...]
@@ -64,9 +72,13 @@ RELEASES = {
         name_overrides_method=True,
         holds_k_on_dense_ranks=True,
         maps_vocabularies=True,
-        always_drafting=("draft_model", "dflash", "dspark"),
         stretched_drafters=("eagle3",),
         shortens_context_to_drafter=False,
+        all_drafters_follow_k=False,
+        graphs_draft_models=False,
+        cache_planning="vllm.v1.core.kv_cache_utils",
+        cache_layers="get_kv_cache_spec",
+        names_cache_managers=False,
         gpu_memory_utilization=0.92,
         own_rocm_backends=(),
         own_staged_models=("aria", "telechat"),
@@ -83,9 +95,13 @@ RELEASES = {
         name_overrides_method=False,
         holds_k_on_dense_ranks=False,
         maps_vocabularies=False,
-        always_drafting=(),
         stretched_drafters=("eagle3", "dflash", "dspark", "mtp"),
         shortens_context_to_drafter=True,
+        all_drafters_follow_k=True,
+        graphs_draft_models=True,
+        cache_planning="vllm.v1.core.kv_cache_planning",
+        cache_layers="get_kv_cache_layer_configs",
+        names_cache_managers=True,
         gpu_memory_utilization=1.0,
         own_rocm_backends=("ROCM_FLASHMLA_SPARSE_DSV41", "ROCM_OCTAVE", "ROCM_RDNA_ATTN"),
         own_staged_models=(

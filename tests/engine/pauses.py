@@ -7,22 +7,29 @@ import sys
 import numpy as np
 
 from drafting import Plan
+from drafting.engine.patches.apply import override
+from drafting.engine.support import limits
+from tests.engine.drafter_probes import ask
 from tests.engine.scenario import RESULT, start
 
 K = 4
 
 
 class Session:
-    def __init__(self, args):
-        self.engine = start(args, "V1")
+    def __init__(self, args, runner):
+        self.engine = start(args, runner)
         core = self.engine.engine_core.engine_core
-        self.scheduler = core.scheduler
-        self.worker = core.model_executor.driver_worker.worker
-        self.runner = self.worker.model_runner
+        self.scheduler, self.executor = core.scheduler, core.model_executor
         self.names, self.rng = itertools.count(), np.random.default_rng(2)
-        self.passes, self.drafts, self.steps = [], [], []
-        model, self.forward = self.runner.drafter.model, self.runner.drafter.model.forward
-        model.forward = lambda **inputs: self.passes.append(1) or self.forward(**inputs)
+        self.drafts, self.steps = [], []
+
+    def ask_each(self, *question):
+        return self.executor.collective_rpc(ask, args=question)
+
+    def ask(self, *question):
+        first, *others = self.ask_each(*question)
+        assert all(other == first for other in others)
+        return first
 
     def prompt(self, length):
         return self.rng.integers(0, 500, length).tolist()
@@ -38,33 +45,30 @@ class Session:
         for _ in range(steps):
             if self.engine.has_unfinished_requests():
                 self.engine.step()
-                self.drafts += [list(r.spec_token_ids) for r in self.scheduler.running]
+                scheduled = {r.request_id: list(r.spec_token_ids) for r in self.scheduler.running}
+                self.drafts += self.ask("drafts", scheduled, k)
 
-    def counts(self):
+    def outcome(self):
+        """Since the last call."""
         steps = self.steps + self.scheduler.exchange(None)
-        self.steps = []
-        return [sum(sum(getattr(s, kind)) for s in steps) for kind in ("accepted", "drafted")]
+        drafts, self.steps, self.drafts = self.drafts, [], []
+        counts = [sum(sum(getattr(s, kind)) for s in steps) for kind in ("accepted", "drafted")]
+        return {"counts": counts, "drafts": drafts}
 
     def forget(self):
         """Leave nothing in the KV cache that a later run could find."""
+        while self.scheduler.has_requests():
+            self.engine.step()
         assert self.engine.reset_prefix_cache()
-        for layer in self.runner.compilation_config.static_forward_context.values():
-            layer.kv_cache.zero_()
-        self.passes, self.drafts, self.rng = [], [], np.random.default_rng(2)
-        self.counts()
+        self.ask("wipe")
+        self.rng = np.random.default_rng(2)
+        self.outcome()
 
     def drafters_cache(self):
-        """A fingerprint of each whole block of each running request."""
-        layers = self.runner.compilation_config.static_forward_context
-        caches = [layers[n].kv_cache for n in sorted(self.runner.drafter._draft_attn_layer_names)]
-        prints = []
-        for request in self.scheduler.running:
-            groups = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
-            blocks = groups[self.runner.drafter.kv_cache_gid]
-            for block in blocks[: request.num_computed_tokens // self.runner.drafter.block_size]:
-                values = np.concatenate([cache[block].numpy().ravel() for cache in caches])
-                prints.append(float(values @ np.sin(np.arange(len(values)))))
-        return prints
+        blocks = self.scheduler.kv_cache_manager.get_block_ids
+        running = self.scheduler.running
+        requests = [(r.request_id, blocks(r.request_id), r.num_computed_tokens) for r in running]
+        return [value for rank in self.ask_each("fingerprints", requests) for value in rank]
 
     def metric(self, name):
         return next(m.value for m in self.engine.get_metrics() if m.name == f"vllm:{name}")
@@ -75,28 +79,66 @@ def in_mid_stream(session):
     session.forget()
     session.add(session.prompt(9), 80)
     session.run(K, 3)
-    before = len(session.passes)
-    for length in (20, 5):
+    before = session.ask("passes")
+    for length in (session.engine.vllm_config.cache_config.block_size - 12, 5):
         session.add(session.prompt(length), 60)
         session.run(0, 20)
-    resting = len(session.passes) - before
-    session.counts()
+    resting = session.ask("passes") - before
+    session.outcome()
     session.run(K, 1)
     found = {"passes_at_0": resting, "cache": session.drafters_cache()}
+    before = session.ask("passes")
+    session.run(1, 2)
+    found["passes_at_1"] = session.ask("passes") - before
     session.run(K)
-    return found | {"drafts": session.drafts, "counts": session.counts()}
+    return found | session.outcome()
 
 
 def from_the_prefix_cache(session):
     """Two requests find blocks that another wrote at K=0, and that the drafter never saw."""
     session.forget()
     shared, hits = session.prompt(70), session.metric("prefix_cache_hits")
+    shared[-1] = shared[32]  # V1 tells its drafter that the prompt's last token follows each chunk
     session.add(shared, 2)
     session.run(0)
     for _ in range(2):
         session.add(shared + session.prompt(3), 30)
+    session.run(K, 3)
+    found = {"hits": session.metric("prefix_cache_hits") - hits, "cache": session.drafters_cache()}
     session.run(K)
-    return {"hits": session.metric("prefix_cache_hits") - hits, "counts": session.counts()}
+    return found | session.outcome()
+
+
+def from_a_copied_block(session):
+    """As vLLM gives a request on a hybrid model a copy of a cached block. On a CPU such a model
+    takes no K=0, so the copy is ordered here."""
+    session.forget()
+    shared = session.prompt(70)
+    session.add(shared, 2)
+    session.run(0)
+    pool = session.scheduler.kv_cache_manager.block_pool
+    (spare,), copies = pool.get_new_blocks(1), []
+
+    def copying(execute):
+        def copy_and_execute(step, *args, **kwargs):
+            for new in step.scheduled_new_reqs:
+                copies.append((new.block_ids[0][0], spare.block_id))
+                new.block_ids[0][0], step.kv_cache_block_copies = spare.block_id, copies
+            return execute(step, *args, **kwargs)
+
+        return copy_and_execute
+
+    undo = override(session.executor, "execute_model", copying)
+    session.add(shared + session.prompt(3), 30)
+    session.run(K, 3)
+    (request,) = session.scheduler.running
+    found = {
+        "cache": session.ask_each("fingerprints", [(request.request_id, [copies[0][1:]], 0)])[0]
+    }
+    session.run(K)
+    undo()
+    pool.free_blocks([spare])
+    return found | session.outcome()
 
 
 def under_preemption(session):
@@ -107,25 +149,38 @@ def under_preemption(session):
     while session.engine.has_unfinished_requests():
         session.run(0, 7)
         session.run(K, 2)
-    return {"preemptions": session.metric("num_preemptions") - before, "counts": session.counts()}
+    return {"preemptions": session.metric("num_preemptions") - before} | session.outcome()
 
 
-def main(args):
-    args["drafter"]["lookup"] = {"enabled": False}  # these are the drafter's own drafts
-    session = Session(args)
-    from drafting.engine.workers.deferred import DeferredDrafter
-    from drafting.engine.workers.pause import Backlog
+def long_after(session):
+    """New requests get blocks that others left at K=0, and share a prefix that has been read."""
+    session.forget()
+    shared = session.prompt(70)
+    for prompt in (shared, session.prompt(90), session.prompt(90)):
+        session.add(prompt, 2)
+    session.run(0)
+    waits = [session.ask("waits")]
+    for prompt in (shared, shared, session.prompt(90), session.prompt(90)):
+        session.add(prompt, 6)
+        session.run(K)
+        waits.append(session.ask("waits"))
+    return {"waits": np.diff(waits).tolist(), "memory": session.ask("memory")}
 
-    def play():
-        cases = (in_mid_stream, from_the_prefix_cache, under_preemption)
-        return {case.__name__: case(session) for case in cases}
 
-    result = {"paused": play(), "graphs": len(getattr(session.forward, "_graphs", ()))}
-    Backlog.catch_up = lambda *_: None
-    result["without_catching_up"] = play()
-    del session.runner.drafter.propose  # which leaves vLLM's own
-    session.worker._deferred = DeferredDrafter(session.runner)
-    result["unbroken"] = play()
+def main(args, runner, cases, once=(), catches_up=True):
+    # A CPU's kernel for a hybrid model gets tokens wrong as K changes, but the same in every run.
+    override(limits, "needs_whole_drafts", lambda _: lambda _: False)
+    session = Session(args, runner)
+
+    def play(names):
+        return {name: globals()[name](session) for name in names}
+
+    result = {"paused": play([*cases, *once]), "graphs": session.ask("graphs")}
+    if catches_up:
+        session.ask("stop_catching_up")
+        result["without_catching_up"] = play(cases)
+    session.ask("stop_resting")
+    result["unbroken"] = play(cases)
     print("\n" + RESULT + json.dumps(result), flush=True)
     session.engine.engine_core.shutdown()
 

@@ -102,10 +102,10 @@ def allow_adaptive_verification():
 
 def draft_as_v1_does_on_a_gpu(options):
     """With vLLM's own drafts alone, and with no pause at K=0."""
-    from drafting.engine.workers import pause
+    from drafting.engine.pause import v1
 
     del options[f"additional_config.{SOURCES_KEY}"]
-    override(pause, "pause_at_zero", lambda _: lambda runner: None)
+    override(v1, "pause_at_zero", lambda _: lambda runner: None)
 
 
 def imitate_a_gpu(spec, options, runner):

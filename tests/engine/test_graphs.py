@@ -108,7 +108,7 @@ def test_a_drafters_first_pass_has_a_full_graph_after_every_step(planner, models
         speculator = model_runner.init_speculator(sourcing.wide_config, torch.device("cpu"), None)
     speculator.init_cudagraph_manager(CUDAGraphMode.FULL_AND_PIECEWISE)
     assert speculator.num_speculative_steps == 5
-    if pair in release().always_drafting:  # it has no graphs at all
+    if pair == "draft_model" and not release().graphs_draft_models:
         assert not hasattr(speculator, "prefill_cudagraph_manager")
         return
     first_pass = speculator.prefill_cudagraph_manager

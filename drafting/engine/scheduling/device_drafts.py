@@ -12,7 +12,6 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from drafting.engine.device_messages import Orders
 from drafting.engine.scheduling.sourced import SourcedScheduler, costing_only_speed
-from drafting.engine.versions import release
 
 
 class DeviceScheduler(SourcedScheduler):
@@ -20,7 +19,6 @@ class DeviceScheduler(SourcedScheduler):
         super().__init__(*args, **kwargs)
         self._passes = self._width = 0  # of the last step scheduled
         self._ended_passes = 0
-        self._may_rest = self.vllm_config.speculative_config.method not in release().always_drafting
         self._timed_passes: deque[int] = deque()  # for each step in flight
 
     def drafts_made(self, k: int) -> int:
@@ -49,6 +47,7 @@ class DeviceScheduler(SourcedScheduler):
                 self.lookup.rows[self.lookup.batch(names)],
                 self.chooser.copy_cap(self.k, self.recorder.plan),
                 self._passes,
+                paused=not self.k,
             )
         return output
 
@@ -65,7 +64,7 @@ class DeviceScheduler(SourcedScheduler):
             return self.k, False
         unseen = len(self._timed_passes) * (last_width + 1)
         ahead = unseen + last_width + 1
-        begun = self.chooser.begin(slots, self.k, plan, self._may_rest, ahead=ahead)
+        begun = self.chooser.begin(slots, self.k, plan, may_rest=True, ahead=ahead)
         wider = [width for width in self.sourcing.widths(len(names)) if width > self._passes]
         survival = self.chooser.foreseen(begun, self._passes, unseen)
         width = self.chooser.width(begun, self._passes, [self._passes, *wider], survival)

@@ -19,6 +19,7 @@ class OutsideDraftWorker(Worker):
     _sourcing: Sourcing | None = None
     _lookup: Any = None
     _clock: Any = None
+    _pause: Any = None
 
     @property
     def on_v1(self) -> bool:
@@ -41,9 +42,12 @@ class OutsideDraftWorker(Worker):
         if self.lora_config:
             self._mind_adapters()
         if not self.on_v1:
-            from drafting.engine.workers.step_notes import note_steps  # it needs V2's modules
+            # These need V2's modules, and so Triton.
+            from drafting.engine.pause.v2 import Pause
+            from drafting.engine.workers.step_notes import note_steps
 
             self._clock = note_steps(self.model_runner, self.vllm_config, self._sourcing)
+            self._pause = Pause.of(self.model_runner)
         if not (sourcing := self._sourcing):
             return
         self._copies_drafts = sourcing.is_separate and sourcing.on_v2
@@ -54,6 +58,15 @@ class OutsideDraftWorker(Worker):
             from drafting.engine.workers.device_lookup import DeviceLookup  # it needs Triton
 
             self._lookup = DeviceLookup(self.model_runner, sourcing)
+
+    def determine_available_memory(self) -> int:
+        available: int = super().determine_available_memory()
+        return available - (self._pause.reserve(available) if self._pause else 0)
+
+    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_from_config(*args, **kwargs)
+        if self._pause:
+            self._pause.allocate()
 
     def _verify_by_sampling(self) -> None:
         """Each of these modules needs its own runner."""
@@ -93,6 +106,8 @@ class OutsideDraftWorker(Worker):
         override(self.model_runner.speculator, "propose", lambda _: propose)
 
     def execute_model(self, scheduler_output: Any) -> Any:
+        if self._pause:
+            self._pause.take_orders(scheduler_output)
         if self._lookup:
             self._lookup.take_orders(scheduler_output)
         if self._copies_drafts:

@@ -65,7 +65,7 @@ class CpuWorker(OutsideDraftWorker, CPUWorker):
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_from_config(*args, **kwargs)
         if self.on_v1 and self.speculative_config and not why_k_is_held(self.vllm_config):
-            from drafting.engine.workers.pause import pause_at_zero  # it needs V1's modules
+            from drafting.engine.pause.v1 import pause_at_zero  # it needs V1's modules
 
             pause_at_zero(self.model_runner)
         if self.on_v1 and self._sourcing and self.speculative_config.method != "ngram":

@@ -1,12 +1,7 @@
-"""Lets the drafter of vLLM's V1 runner rest at K=0, and catch up when K rises.
+"""The pause on vLLM's V1 runner, on a CPU."""
 
-vLLM runs its drafter over every token, whatever K is, to keep the drafter's KV cache whole. Here a
-step at K=0 only notes which slots of that cache it left unwritten. The notes belong to slots and
-not to requests, so they stay true when blocks are shared, cached, or freed and used again.
-"""
-
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +14,7 @@ from vllm.v1.spec_decode.eagle import EagleProposer
 from vllm.v1.spec_decode.gemma4 import Gemma4Proposer
 
 from drafting.engine.patches.apply import override
+from drafting.engine.pause.spans import Span, chunks
 
 logger = init_logger("vllm.paceline")
 
@@ -81,13 +77,6 @@ class Pause:
         if works:
             return self._propose(num_speculative_tokens, **step)
         return torch.empty(batch.num_reqs, 0, dtype=torch.int64)
-
-
-class Span(NamedTuple):
-    row: int
-    """The request's place in the batch."""
-    start: int
-    end: int
 
 
 class Backlog:
@@ -158,19 +147,3 @@ class Backlog:
                 slot_mapping=slots,
             ),
         )
-
-
-def chunks(spans: Iterable[Span], budget: int, extra: int) -> Iterator[list[Span]]:
-    """Cut spans, in order, into passes of `budget` tokens. Each piece takes `extra` more."""
-    chunk: list[Span] = []
-    room = budget
-    for row, start, end in spans:
-        while start < end:
-            length = min(end - start, room - extra)
-            chunk.append(Span(row, start, start + length))
-            start, room = start + length, room - length - extra
-            if room <= extra:
-                yield chunk
-                chunk, room = [], budget
-    if chunk:
-        yield chunk

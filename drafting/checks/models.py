@@ -7,6 +7,7 @@ from typing import Any
 from drafting.checks.checkpoint import Checkpoint, UnreachableError, read_checkpoint
 from drafting.checks.context import cache_faults
 from drafting.checks.pairing import native_mtp_faults, pairing_faults
+from drafting.engine.drafter.memory import share_faults
 from drafting.engine.support.backends import rocm_backend_faults
 from drafting.engine.support.limits import hybrid_faults, speculation_faults
 from drafting.engine.support.pipeline import staged_model_faults
@@ -27,6 +28,7 @@ class Hardware:
     name: str
     rocm: bool
     memory_gib: int | None
+    drafter_memory_gib: int | None = None
 
 
 def setting_faults(spec: EngineSpec, hardware: Hardware) -> Iterator[Fault]:
@@ -64,6 +66,8 @@ def model_faults(
     if target:
         faults += _head_faults(target, spec.tensor_parallel_size, "")
         faults += _memory_faults(spec, hardware, target, None if separate else drafter)
+    if separate and drafter and hardware.drafter_memory_gib:
+        faults += share_faults(separate, drafter, hardware.drafter_memory_gib * _GIB)
     if drafting and drafter and not separate:
         own = drafting.speculative_args.get("draft_tensor_parallel_size")
         size = own if type(own) is int and own > 0 else spec.tensor_parallel_size

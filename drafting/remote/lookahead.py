@@ -22,13 +22,16 @@ _LEAST_CHANCE = 0.03
 
 
 class Generator(Protocol):
-    """Greedy generation. Jobs share their prefixes' KV cache, also with jobs that have ended."""
+    """Greedy generation. A sequence's jobs share their KV cache, even with ended ones."""
 
     max_length: int
     vocab_size: int
 
-    def start(self, job: int, prompt: list[int]) -> None: ...
+    def start(self, job: int, sequence: "Sequence", ahead: list[int]) -> None:
+        """Continue the committed tokens and then `ahead`. A step follows before any stop."""
+
     def stop(self, job: int) -> None: ...
+    def forget(self, sequence: "Sequence") -> None: ...
     def step(self) -> Iterable[tuple[int, Guesses]]: ...
 
 
@@ -129,18 +132,20 @@ class Lookahead:
 
     def release(self, sequence: Sequence) -> None:
         self._drop(sequence.branches)
+        self._generator.forget(sequence)
         self.sequences.discard(sequence)
         self._urgent.discard(sequence)
 
     def step(self) -> None:
         """Generate one more token on every branch."""
-        for branch in list(self._waiting):
-            # Starting a branch costs a prefill, which must not delay a target that is waiting.
+        # Main branches first, so that each goes on where its last job ended.
+        for branch in sorted(self._waiting, key=lambda branch: branch.forced > 0):
+            # Working ahead must not delay a target that is waiting.
             if not self._urgent or branch.owner.owed is not None:
                 del self._waiting[branch]
                 branch.job = next(self._jobs)
                 self._running[branch.job] = branch
-                self._generator.start(branch.job, branch.owner.committed + branch.tokens)
+                self._generator.start(branch.job, branch.owner, branch.tokens)
         for job, guesses in self._generator.step():
             if grown := self._running.get(job):
                 grown.guesses.append(guesses)

@@ -40,6 +40,7 @@ class Service:
     def __init__(self, listener: socket.socket, secret: str, lookahead: Lookahead) -> None:
         self._listener, self._secret, self._lookahead = listener, secret.encode(), lookahead
         self._targets: list[_Target] = []
+        self._received = memoryview(bytearray(1 << 20))
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
         self._waits = self._waited_seconds = self._step_seconds = 0.0
@@ -48,15 +49,21 @@ class Service:
         while True:
             began, busy = time.monotonic(), 0.0
             while (now := time.monotonic()) < began + _REPORT_SECONDS:
-                self._poll(began + _REPORT_SECONDS - now)
-                self._reply()
-                if self._lookahead.busy:
-                    busy += self._step()
-                    self._reply()
+                busy += self.serve_once(began + _REPORT_SECONDS - now)
             for target in self._strangers():
                 if now - target.connected_at > _HELLO_SECONDS:
                     self._hang_up(target, "it did not introduce itself")
             report(self._load(busy / (now - began)))
+
+    def serve_once(self, most_idle_seconds: float) -> float:
+        """Read, reply, and take a step if there is work. Returns that step's seconds."""
+        self._poll(most_idle_seconds)
+        self._reply()
+        if not self._lookahead.busy:
+            return 0.0
+        seconds = self._step()
+        self._reply()
+        return seconds
 
     def _step(self) -> float:
         urgent, began = self._lookahead.urgent, time.monotonic()
@@ -109,7 +116,7 @@ class Service:
             self._hang_up(strangers[0], "too many have not introduced themselves")
 
     def _read(self, target: _Target) -> None:
-        if not (data := target.socket.recv(1 << 20)):
+        if not (data := bytes(self._received[: target.socket.recv_into(self._received)])):
             raise ProtocolError("it hung up")
         if target.asks is None:
             if not (hello := next(target.hello.feed(data), None)):

@@ -16,7 +16,8 @@ from serve.config import Config
 def drafting_faults(config: Config, offline: bool) -> list[Fault]:
     """Whether the target, the drafter and the hardware suit each other."""
     spec, accelerator = config.engine_spec(), config.accelerator
-    hardware = Hardware(accelerator.name, accelerator.is_amd, accelerator.memory_gib)
+    memory_gib = accelerator.memory_gib, config.drafter_accelerator.memory_gib
+    hardware = Hardware(accelerator.name, accelerator.is_amd, *memory_gib)
     return [
         *setting_faults(spec, hardware),
         *model_faults(spec, hardware, offline, config.drafter_spec()),

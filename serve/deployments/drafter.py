@@ -15,7 +15,7 @@ from serve.config import Config
 from serve.deployments.autotuner_client import AutotunerClient, AutotunerUnreachableError
 from serve.deployments.cpu_slots import claim_cpu_share
 from serve.deployments.health import StallDetector
-from serve.deployments.startup import one_start_at_a_time, starting
+from serve.deployments.startup import starting
 
 _REPORT_SECONDS = 0.7
 _FROZEN_SECONDS = 30.0
@@ -28,13 +28,8 @@ class Drafter:
         with starting():
             share = claim_cpu_share(config, is_drafter=True) if spec.on_cpu else None
             host = ray.util.get_node_ip_address()
-            gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
-
-            def start() -> DrafterProcess:
-                with one_start_at_a_time(gpus):
-                    return DrafterProcess(spec, context.replica_tag, host, share)
-
-            self._drafter = await asyncio.to_thread(start)
+            name = context.replica_tag
+            self._drafter = await asyncio.to_thread(DrafterProcess, spec, name, host, share)
         self._stalls = StallDetector(config.limits.max_step_s, frozen_s=_FROZEN_SECONDS)
         self._reporting = asyncio.create_task(self._report())
 

@@ -1,11 +1,7 @@
 """What every replica does as it starts."""
 
-import fcntl
-import os
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from cluster.live.local import keep_replica_on_loopback
 from cluster.ray_internals import KEEP_LOG_HANDLERS, KEEP_LOGGERS
@@ -25,14 +21,3 @@ def starting() -> Iterator[None]:
     except Exception as error:
         print(message := f"{START_FAILED}{error}", flush=True)
         raise RuntimeError(message) from None
-
-
-@contextmanager
-def one_start_at_a_time(gpus: Sequence[str]) -> Iterator[None]:
-    """On each of these GPUs. vLLM sizes its KV cache by how far the GPU's free memory fell during
-    its start, so it would take a neighbour's new cache for its own weights and find no room."""
-    with ExitStack() as stack:
-        for gpu in sorted(gpus):
-            path = Path(tempfile.gettempdir(), f"paceline-{os.getuid()}-gpu-{gpu}.lock")
-            fcntl.flock(stack.enter_context(path.open("a")), fcntl.LOCK_EX)
-        yield

@@ -29,9 +29,12 @@ class Toy:
     def __init__(self):
         self.jobs = {}
 
-    def start(self, job, prompt):
-        assert len(prompt) < self.max_length
-        self.jobs[job] = prompt
+    def start(self, job, sequence, ahead):
+        self.jobs[job] = sequence.committed + ahead
+        assert len(self.jobs[job]) < self.max_length
+
+    def forget(self, sequence):
+        assert not self.jobs
 
     def stop(self, job):
         del self.jobs[job]

@@ -1,75 +1,64 @@
-"""A separate drafter's process: vLLM as a `Generator`, behind the drafting service.
-
-Each branch is a vLLM request. The prefix cache keeps a sequence's KV cache from round to round and
-shares it among branches, so starting one computes only the last, partly filled block.
-"""
+"""A separate drafter's process: vLLM, behind the drafting service."""
 
 import json
-import math
 import os
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm import EngineArgs, LLMEngine
 from vllm.platforms import current_platform
-from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.executor import Executor
 
+from drafting.checks.checkpoint import UnreachableError, read_checkpoint
 from drafting.engine.arguments import Arguments
 from drafting.engine.cpu.preload import INSPECT_MODELS_HERE
-from drafting.remote.lookahead import Guesses, Lookahead
+from drafting.engine.drafter import memory
+from drafting.engine.drafter.generator import VllmGenerator
+from drafting.errors import PacelineError, raise_errors
+from drafting.remote.lookahead import Lookahead
 from drafting.remote.service import Service
+from drafting.spec import DrafterSpec
 
-_GUESSES = 3
+_NO_ROOM = "To serve at least one request"  # as vLLM's error begins
 
 
-class VllmGenerator:
-    def __init__(self, options: Mapping[str, Any], overlap: bool) -> None:
-        self._engine = LLMEngine.from_engine_args(
-            EngineArgs.from_cli_args(Arguments().parse(options))
-        )
-        self._guesses = _GUESSES if overlap else 0  # beside the drafted token
-        self.max_length: int = self._engine.model_config.max_model_len
-        self.vocab_size: int = self._engine.model_config.get_vocab_size()
+def start_engine(spec: DrafterSpec, options: Mapping[str, Any]) -> Any:
+    """Its scheduler is in this process."""
+    if current_platform.is_cpu():
+        INSPECT_MODELS_HERE.apply()
+    size = _cache_bytes(spec) if memory.needs_a_size(spec) else 0
+    sized = {**options, "kv_cache_memory_bytes": size} if size else options
+    arguments = EngineArgs.from_cli_args(Arguments().parse(sized))
+    config = arguments.create_engine_config(UsageContext.ENGINE_CONTEXT)
+    if arguments.disable_hybrid_kv_cache_manager is None and not config.model_config.is_hybrid:
+        # Layers with a sliding window then keep their old blocks, which a rewind may need.
+        config.scheduler_config.disable_hybrid_kv_cache_manager = True
+    try:
+        return LLMEngine(config, Executor.get_class(config), log_stats=False)
+    except ValueError as error:
+        if size and str(error).startswith(_NO_ROOM):
+            raise_errors([memory.context_fault(spec, size)])
+        raise
 
-    def start(self, job: int, prompt: list[int]) -> None:
-        params = SamplingParams(
-            temperature=0,
-            max_tokens=self.max_length - len(prompt),
-            ignore_eos=True,
-            detokenize=False,
-            logprobs=self._guesses,
-            output_kind=RequestOutputKind.DELTA,
-        )
-        self._engine.add_request(str(job), {"type": "token", "prompt_token_ids": prompt}, params)
 
-    def stop(self, job: int) -> None:
-        self._engine.abort_request([str(job)])
-
-    def step(self) -> Iterator[tuple[int, Guesses]]:
-        for result in self._engine.step():
-            output = result.outputs[0]
-            for index, token in enumerate(output.token_ids):
-                seen = output.logprobs[index] if output.logprobs else {}
-                chances = {guess: math.exp(entry.logprob) for guess, entry in seen.items()}
-                yield int(result.request_id), [(token, chances.pop(token, 1.0)), *chances.items()]
-
-    def warm_up(self) -> None:
-        for batch in (1, 3):
-            for job in range(batch):
-                self.start(job, [job] * 4)
-            for _ in range(3):
-                list(self.step())
-            for job in range(batch):
-                self.stop(job)
+def _cache_bytes(spec: DrafterSpec) -> int:
+    revision, total = spec.engine_args.get("revision"), current_platform.get_device_total_memory()
+    try:
+        model = read_checkpoint(spec.model, revision and str(revision))
+    except (PacelineError, UnreachableError):  # vLLM may yet find it, or else says why not
+        model = None
+    raise_errors(memory.share_faults(spec, model, total))
+    return memory.cache_bytes(spec, model, total)
 
 
 def run_drafter(job: Mapping[str, Any]) -> None:
     """The other end of `process.DrafterProcess`."""
-    secret = sys.stdin.readline().strip()
+    secret, spec = sys.stdin.readline().strip(), DrafterSpec(**job["spec"])
 
     def exit_with_parent() -> None:
         sys.stdin.read()
@@ -78,16 +67,17 @@ def run_drafter(job: Mapping[str, Any]) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     with open(job["reports"], "w", buffering=1) as reports:
         try:
-            if current_platform.is_cpu():
-                INSPECT_MODELS_HERE.apply()
-            generator = VllmGenerator(job["options"], job["overlap"])
+            generator = VllmGenerator(start_engine(spec, job["options"]), spec.overlap)
             generator.warm_up()
             family = socket.AF_INET6 if ":" in job["host"] else socket.AF_INET
             listener = socket.create_server((job["host"], 0), family=family)
+        except PacelineError as error:
+            print(json.dumps({"error": str(error)}), file=reports)
+            return
         except Exception as error:
             print(json.dumps({"error": f"{type(error).__name__}: {error}"}), file=reports)
             raise
         print(json.dumps({"port": listener.getsockname()[1]}), file=reports)
-        lookahead = Lookahead(generator, job["overlap"], job["max_branches"])
+        lookahead = Lookahead(generator, spec.overlap, job["max_branches"])
         service = Service(listener, secret, lookahead)
         service.serve_forever(lambda load: print(load.model_dump_json(), file=reports))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from drafting.engine.drafter.memory import MAX_NUM_SEQS, utilization
 from drafting.engine.options import CPU_WORKER, INT8_DRAFTS, IS_DRAFTER
 from drafting.engine.rocm import rocm_options
 from drafting.spec import DrafterSpec
@@ -16,14 +17,14 @@ def drafter_options(spec: DrafterSpec) -> dict[str, Any]:
         "disable_log_stats": True,
     }
     if spec.on_cpu:
-        # The smallest block, since each branch computes its last block afresh.
+        # The smallest block, since each branch copies its last block.
         options |= {"block_size": 32, "kv_cache_memory_bytes": 1 << 30, "worker_cls": CPU_WORKER}
         options["max_num_batched_tokens"] = 256  # a long prompt must not hold up others' drafts
         options[f"additional_config.{IS_DRAFTER}"] = 1
         options |= {f"additional_config.{INT8_DRAFTS}": 1} if spec.int8 else {}
     else:
-        options["gpu_memory_utilization"] = round(0.9 * spec.gpu_share, 4)
-        options["max_num_seqs"] = 1024  # a sequence has several branches
+        options["gpu_memory_utilization"] = utilization(spec)
+        options["max_num_seqs"] = MAX_NUM_SEQS
     if spec.on_amd:
         options |= rocm_options(spec.engine_args, {})
     return options | {key: value for key, value in spec.engine_args.items() if value is not None}

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import IO
 
 from drafting.engine.cpu.setup import CpuShare, set_up_cpu
@@ -39,7 +40,7 @@ class DrafterProcess:
         reading, writing = os.pipe()
         job = {
             "options": options,
-            "overlap": spec.overlap,
+            "spec": asdict(spec),
             "max_branches": _CPU_BRANCHES if spec.on_cpu else _GPU_BRANCHES,
             "host": host,
             "reports": writing,

@@ -3,7 +3,7 @@
 A round can end in two ways: all drafts are accepted and the target adds one token, or it replaces
 one of them. The main branch carries on as if the first happened. Side branches take the drafter's
 next-best token at its most doubtful positions. When the outcome arrives and a branch foresaw it,
-the next draft is ready.
+the next draft is ready. A branch ends where a draft would: at K tokens, or once it is unsure.
 """
 
 import itertools
@@ -17,8 +17,9 @@ from drafting.remote.protocol import Commit, Draft, ProtocolError
 Guesses = list[tuple[int, float]]
 """The likeliest tokens at one position with their probabilities, the drafted one first."""
 
-_SIDE_BRANCHES = 4
+SIDE_BRANCHES = 8
 _LEAST_CHANCE = 0.03
+_ENOUGH_OF_K = 0.75
 
 
 class Generator(Protocol):
@@ -42,7 +43,6 @@ class _Branch:
     """A position each, from the end of the committed tokens."""
     forced: int = 0
     """This many leading positions are an assumed outcome, and no draft."""
-    goal: int = 0
     job: int | None = None
 
     @property
@@ -64,6 +64,7 @@ class Sequence:
     least_chance: float = 0.0
     owed: int | None = None
     """The round that awaits a draft."""
+    looks_ahead: bool = False
     forked: bool = False
 
 
@@ -74,7 +75,7 @@ class Lookahead:
         self._generator = generator
         self._overlap = overlap
         self._max_branches = max_branches
-        self._width = _SIDE_BRANCHES / 2
+        self._width = SIDE_BRANCHES / 2
         self._running: dict[int, _Branch] = {}
         self._waiting: dict[_Branch, None] = {}  # in order
         self._urgent: set[Sequence] = set()
@@ -119,16 +120,17 @@ class Lookahead:
         sequence.branches, sequence.k, sequence.owed = [main], k, round_
         sequence.offer, sequence.least_chance = 0 if commit.prime else k, least_chance
         # A new sequence that wants a draft at once is a target's test question: nothing follows.
-        sequence.forked = not self._overlap or not (commit.start or commit.prime)
-        # One token beyond the draft shows what the target is likely to add.
-        main.goal = max(1, sequence.offer + (not sequence.forked))
+        sequence.looks_ahead = self._overlap and bool(commit.start or commit.prime)
+        sequence.forked = not sequence.looks_ahead
         self._advance(main)
 
     def _adapt_width(self, sequence: Sequence) -> None:
-        """More branches foresee more outcomes, but slow each other down. Keep as many as are
-        usually drafted by the time that the outcome arrives."""
-        late = any(len(branch.guesses) < branch.goal - 1 for branch in sequence.branches)
-        self._width = min(max(self._width + (-0.4 if late else 0.1), 0), _SIDE_BRANCHES)
+        """More branches foresee more outcomes, but slow each other down. Keep as many as
+        usually have most of their draft by the time that the outcome arrives."""
+        unfinished = (b for b in sequence.branches if b.job is not None or b in self._waiting)
+        enough = _ENOUGH_OF_K * sequence.k
+        late = any(len(b.guesses) - (b.forced or sequence.offer) < enough for b in unfinished)
+        self._width = min(max(self._width + (-0.4 if late else 0.1), 0), SIDE_BRANCHES)
 
     def release(self, sequence: Sequence) -> None:
         self._drop(sequence.branches)
@@ -155,37 +157,38 @@ class Lookahead:
         sequence, length = branch.owner, len(branch.guesses)
         full = len(sequence.committed) + length >= self._generator.max_length
         if branch is sequence.branches[0]:
-            if sequence.owed is not None:
-                self._stop_if_unsure(sequence)
-            if sequence.owed is not None and (full or length >= max(sequence.offer, 1)):
-                sure = [position[0][1] for position in branch.guesses[: sequence.offer]]
-                sequence.replies.append(
-                    Draft(sequence.id, sequence.owed, branch.tokens[: sequence.offer], sure)
-                )
-                sequence.owed = None
-                self._urgent.discard(sequence)
-            if not sequence.forked and length > sequence.offer:
+            if sequence.owed is not None and (full or _has_draft(branch, 0, sequence.offer)):
+                self._reply(sequence)
+            if sequence.owed is None and not sequence.forked:
                 self._fork(sequence)
-        if full or length >= branch.goal:
+        ahead = branch.forced or sequence.offer + 1
+        done = not sequence.looks_ahead or _has_draft(branch, ahead, sequence.k)
+        if full or (sequence.owed is None and done):
             self._drop([branch])
         elif branch.job is None:
             self._waiting[branch] = None
 
-    def _stop_if_unsure(self, sequence: Sequence) -> None:
-        """Tokens that are already made are offered all the same, since they cost no wait."""
-        main = sequence.branches[0]
-        chance = math.prod(_agreed(position[0][1]) for position in main.guesses)
-        if 0 < len(main.guesses) < sequence.offer and chance < sequence.least_chance:
-            sequence.offer = len(main.guesses)
-            main.goal = sequence.offer + (not sequence.forked)
+    def _reply(self, sequence: Sequence) -> None:
+        """Unsure tokens that are already made are offered all the same, since they cost no wait."""
+        assert sequence.owed is not None
+        offered = [position[0] for position in sequence.branches[0].guesses[: sequence.offer]]
+        tokens, sure = [token for token, _ in offered], [chance for _, chance in offered]
+        sequence.replies.append(Draft(sequence.id, sequence.owed, tokens, sure))
+        sequence.offer, sequence.owed = len(offered), None
+        self._urgent.discard(sequence)
 
     def _fork(self, sequence: Sequence) -> None:
-        sequence.forked, main = True, sequence.branches[0]
-        main.goal = sequence.offer + 1 + sequence.k + 1
+        """As the draft leaves, and again with a guess at the token that the target may add."""
+        main, *sides = sequence.branches
+        sequence.forked = len(main.guesses) > sequence.offer
         count = min(int(self._width), self._max_branches // len(self.sequences))
-        for position, token in likely_outcomes(main.guesses[: sequence.offer + 1], count):
+        outcomes = likely_outcomes(main.guesses[: sequence.offer + 1], count)
+        opened = {(side.forced - 1, side.tokens[side.forced - 1]): side for side in sides}
+        self._drop(side for outcome, side in opened.items() if outcome not in outcomes)
+        sequence.branches = [main]
+        for position, token in outcomes:
             guesses = [*main.guesses[:position], [(token, 1.0)]]
-            side = _Branch(sequence, guesses, len(guesses), len(guesses) + sequence.k + 1)
+            side = opened.get((position, token)) or _Branch(sequence, guesses, len(guesses))
             sequence.branches.append(side)
             self._advance(side)
 
@@ -196,6 +199,13 @@ class Lookahead:
                 self._generator.stop(branch.job)
                 del self._running[branch.job]
                 branch.job = None
+
+
+def _has_draft(branch: _Branch, start: int, most: int) -> bool:
+    """Whether what follows `start` is `most` tokens long, or too unsure to be worth another."""
+    draft = branch.guesses[start:]
+    chance = math.prod(_agreed(position[0][1]) for position in draft)
+    return bool(draft) and (len(draft) >= most or chance < branch.owner.least_chance)
 
 
 def _agreed(probability: float) -> float:

@@ -197,8 +197,8 @@ def turmoil(core, generator, rounds):
     Returns every draft with its context, and how often each thing happened."""
     rng, drafts, seen = random.Random(3), [], Counter()
     lookahead, pool = Lookahead(generator, True, 12), core.scheduler.kv_cache_manager.block_pool
-    size = core.scheduler.block_size
-    withheld = pool.get_new_blocks(max(0, pool.get_num_free_blocks() - 9 * 32 // size))
+    spare = pool.get_num_free_blocks() - 9 * 32 // core.scheduler.block_size
+    withheld = pool.get_new_blocks(0 if core.vllm_config.model_config.is_hybrid else spare)
     free, shared = pool.get_num_free_blocks(), rng.choices(range(tiny.END), k=40)
 
     def counting(name, amount=lambda *_, **__: 1):

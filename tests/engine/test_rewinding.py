@@ -34,8 +34,8 @@ def result(request, model):
     return in_a_process("drafter_rounds", runner=runner, rounds=rounds, model=model, long=LONG)
 
 
-def assert_greedy(model, drafts):
-    """By another implementation, with no cache. A wrong key shows in the confidences first."""
+def beside_reference(model, drafts):
+    """Each draft's tokens and confidences, and those of another implementation with no cache."""
     reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     drafts = [draft for draft in drafts if draft[1]]
     assert len(drafts) > 10
@@ -43,8 +43,13 @@ def assert_greedy(model, drafts):
         with torch.no_grad():
             logits = reference(torch.tensor([context + tokens[:-1]]), use_cache=False).logits
         best = logits[0, -K:].softmax(-1).max(-1)
-        assert tokens == best.indices.tolist()
-        assert confidences == pytest.approx(best.values.tolist(), abs=1e-3)
+        yield tokens, confidences, best.indices.tolist(), best.values.tolist()
+
+
+def assert_greedy(model, drafts):
+    for tokens, confidences, best, chances in beside_reference(model, drafts):
+        assert tokens == best
+        assert confidences == pytest.approx(chances, abs=1e-3)  # a wrong key shows here first
 
 
 def test_drafts_are_the_models_greedy_continuation_through_every_kind_of_upset(model, result):
@@ -62,11 +67,22 @@ def test_a_rounds_work_on_the_host_does_not_grow_with_the_context(result):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(("name", "rewinds"), [("gemma4", True), ("hybrid", False)])
-def test_sliding_windows_are_rewound_and_recurrent_states_are_not(models, name, rewinds):
-    result = in_a_process("drafter_rounds", runner=RUNNER, rounds=15, model=str(models / name))
-    assert bool(result["seen"].get("rewound")) == rewinds
-    assert_greedy(models / name, result["drafts"])
+def test_layers_with_a_sliding_window_are_rewound(models):
+    result = in_a_process("drafter_rounds", runner=RUNNER, rounds=15, model=str(models / "gemma4"))
+    assert result["seen"]["rewound"]
+    assert_greedy(models / "gemma4", result["drafts"])
+
+
+@pytest.mark.extended
+def test_a_recurrent_state_is_not_rewound_and_drafts_all_the_same(models):
+    """A CPU's kernels for it need bfloat16, in which near ties may fall either way."""
+    job = {"runner": RUNNER, "rounds": 15, "model": str(models / "hybrid"), "dtype": "bfloat16"}
+    result = in_a_process("drafter_rounds", **job)
+    assert "rewound" not in result["seen"]
+    same = [
+        tokens == best for tokens, _, best, _ in beside_reference(job["model"], result["drafts"])
+    ]
+    assert sum(same) > 0.8 * len(same)
 
 
 @pytest.mark.extended

@@ -77,7 +77,19 @@ def test_a_draft_ends_when_it_is_unsure_and_the_next_is_foreseen_from_there(over
     assert (draft, steps) == (greedy(session.tokens, 2), 2)
     session.verify()
     after, steps = session.ask(greedy(session.tokens, 3), 7, least_chance=0.6)
-    assert (after, steps) == (greedy(session.tokens, 7 if overlap else 2), 0 if overlap else 2)
+    assert (after, steps) == (greedy(session.tokens, 2), 0 if overlap else 2)
+
+
+def test_branches_open_as_the_draft_leaves_and_rest_once_they_are_unsure():
+    session = Session()
+    draft, _ = session.ask([40], 7, least_chance=0.6)
+    session.verify(2)
+    assert len(session.toy.jobs) == 2  # those that follow the whole draft are a token behind
+    session.verify(1)
+    assert not session.lookahead.busy
+    runner_up = ranked(session.tokens + draft[:1])[1][0]
+    after = session.ask([draft[0], runner_up], 7, least_chance=0.6)
+    assert after == (greedy(session.tokens, 2), 0)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +125,7 @@ def test_drafts_are_the_greedy_continuation_whatever_happened_before(history, ov
     )
 
 
-@pytest.mark.parametrize(("time_to_work", "side_branches"), [(99, 4), (1, 0)])
+@pytest.mark.parametrize(("time_to_work", "side_branches"), [(99, 4), (3, 4), (1, 0)])
 def test_it_opens_only_as_many_branches_as_it_has_time_for(time_to_work, side_branches):
     session, draft = Session(), []
     for _ in range(30):

@@ -16,7 +16,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from drafting.engine.drafter.rewinding import Rewinder, why_not_rewindable
 from drafting.engine.patches.apply import override
-from drafting.remote.lookahead import Guesses, Sequence
+from drafting.remote.lookahead import SIDE_BRANCHES, Guesses, Sequence
 
 logger = init_logger("vllm.paceline")
 
@@ -154,8 +154,9 @@ class VllmGenerator:
                     yield held.job, [(token, chances.pop(token)), *chances.items()]
 
     def warm_up(self) -> None:
+        """The first step of each size may record a graph or compile a kernel."""
         sequence = Sequence(0, [], [0] * 4)
-        for batch in (1, 3, 3, 2):
+        for batch in range(1, SIDE_BRANCHES + 2):
             for job in range(batch):
                 self.start(job, sequence, [job])
             for _ in range(2):

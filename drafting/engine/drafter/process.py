@@ -23,8 +23,8 @@ from drafting.remote.load import DrafterLoad
 from drafting.remote.protocol import Endpoint
 from drafting.spec import DrafterSpec
 
-# Branches that may run ahead at once, over all sequences. A CPU pays for each in full.
-_CPU_BRANCHES, _GPU_BRANCHES = 4, 256
+# Branches that may run ahead at once, over all sequences. On a CPU, each slows the others.
+_CPU_BRANCHES, _GPU_BRANCHES = 8, 256
 
 
 class DrafterProcess:

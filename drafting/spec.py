@@ -28,6 +28,8 @@ class Speculation:
     copy_tokens: int = 0
     """The longest draft by lookup, or 0 for none."""
     history: str = "none"
+    offered: tuple[int, ...] = ()
+    """Those that the engine starts out choosing from, which get the most graphs. Empty for all."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from drafting.checks.checkpoint import Checkpoint, UnreachableError, read_checkp
 from drafting.checks.context import cache_faults
 from drafting.checks.pairing import native_mtp_faults, pairing_faults
 from drafting.engine.drafter.memory import share_faults
+from drafting.engine.graphs.census import all_reduce_faults, graph_faults
 from drafting.engine.support.backends import rocm_backend_faults
 from drafting.engine.support.limits import hybrid_faults, speculation_faults
 from drafting.engine.support.pipeline import staged_model_faults
@@ -36,6 +37,7 @@ def setting_faults(spec: EngineSpec, hardware: Hardware) -> Iterator[Fault]:
     if hardware.rocm:
         yield from rocm_backend_faults(spec)
     yield from speculation_faults(spec)
+    yield from graph_faults(spec)
 
 
 def model_faults(
@@ -73,6 +75,7 @@ def model_faults(
         size = own if type(own) is int and own > 0 else spec.tensor_parallel_size
         faults += _head_faults(drafter, size, ", or choose another drafter")
     faults += staged_model_faults(spec, target, drafter)
+    faults += all_reduce_faults(spec, target, drafter) if target else ()
     if drafting and target:
         faults += hybrid_faults(spec, target)
         if drafter:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from drafting.engine.graphs import add_graph_options
+from drafting.engine.graphs.options import add_graph_options
 from drafting.engine.rocm import rocm_options
 from drafting.engine.versions import release
 from drafting.spec import EngineSpec

@@ -5,7 +5,6 @@ It changes nothing there.
 """
 
 from drafting.engine.options import OUTSIDE_METHOD
-from drafting.engine.patches.graph_batch_sizes import GRAPH_BATCH_SIZES
 from drafting.engine.versions import installed_vllm, release, version_faults
 from drafting.errors import Fault
 
@@ -16,7 +15,6 @@ def register() -> None:
     global _registered
     if any(fault.level == "error" for fault in version_faults(installed_vllm())):
         return
-    GRAPH_BATCH_SIZES.apply()
     if release().takes_custom_methods:
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
@@ -28,7 +26,7 @@ def register() -> None:
 
 def plugin_faults() -> list[Fault]:
     """Call once vLLM has loaded its plugins."""
-    if _registered or not (GRAPH_BATCH_SIZES.needed or release().takes_custom_methods):
+    if _registered or not release().takes_custom_methods:
         return []
     cure = "add paceline to VLLM_PLUGINS if that is set, or else install Paceline again"
     return [Fault("", f"vLLM has not loaded Paceline's plugin; {cure}")]

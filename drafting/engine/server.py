@@ -23,6 +23,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from drafting.engine.arguments import Arguments
 from drafting.engine.generations import follow_generations
+from drafting.engine.graphs.plan import limited_reach
 from drafting.engine.patches.capacity import refuse_what_does_not_fit
 from drafting.engine.patches.refusals import lift_refusals
 from drafting.engine.scheduling.factory import Answers, Instructions
@@ -55,6 +56,7 @@ class Engine:
         self.client = client
         self.app = app
         self.held = why_k_is_held(client.vllm_config)
+        self.reach = limited_reach(client.vllm_config)
         sourcing = Sourcing.of(client.vllm_config)
         self.looks_up = bool(sourcing and sourcing.max_tokens)
         self._cleanup = cleanup

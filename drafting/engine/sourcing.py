@@ -1,12 +1,13 @@
 """Whether and where one engine chooses among draft sources, and how long its drafts may be."""
 
 import copy
-import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from drafting.engine.graphs import COPY_WIDTHS, WIDE_STEP_TOKENS, k_table
+from drafting.engine.graphs.options import k_table
+from drafting.engine.graphs.plan import Graphs
+from drafting.engine.graphs.sizes import COPY_WIDTHS, PLAIN_TOKENS
 from drafting.engine.options import OUTSIDE_DRAFTS, SOURCES_KEY
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.versions import release
@@ -69,20 +70,29 @@ class Sourcing:
         return min(self.max_tokens, self.width)
 
     @cached_property
+    def _graphs(self) -> Graphs | None:
+        return Graphs.of(self.config)
+
+    @cached_property
     def _lengths(self) -> set[int]:
         table = self.config.speculative_config.num_speculative_tokens_per_batch_size or ()
-        return {self.max_k, *(k for _, _, k in table)}
+        return {self.max_k, *(k for _, _, k in table if k <= self.max_k)}
 
     @cached_property
     def copy_widths(self) -> list[int]:
-        """The draft lengths beyond K that get graphs, as far as vLLM's table has room for them."""
-        longer = {w for w in (*COPY_WIDTHS, self.width) if max(self._lengths) < w <= self.width}
-        room = self.config.scheduler_config.max_num_seqs - len(self._lengths)
-        return sorted(longer, reverse=True)[: max(room, 0)][::-1]
+        """The draft lengths beyond K that get graphs."""
+        longer = sorted({w for w in (*COPY_WIDTHS, self.width) if self.max_k < w <= self.width})
+        if self._graphs:
+            return [width for width in longer if self._graphs.most_copying(width)]
+        room = self.config.scheduler_config.max_num_seqs - len(self._lengths)  # in vLLM's table
+        return longer[::-1][: max(room, 0)][::-1]
 
     def widths(self, batch_size: int) -> list[int]:
-        """The draft lengths that have a full graph at this batch size."""
-        tokens = min(WIDE_STEP_TOKENS, self.config.scheduler_config.max_num_batched_tokens)
+        """The draft lengths that have a full graph at this batch size, shortest first."""
+        if graphs := self._graphs:
+            wide = [w for w in self.copy_widths if batch_size <= graphs.most_copying(w)]
+            return [*graphs.lengths(batch_size), *wide]
+        tokens = min(PLAIN_TOKENS, self.config.scheduler_config.max_num_batched_tokens)
         wide = [width for width in self.copy_widths if batch_size * (width + 1) <= tokens]
         return [*sorted(self._lengths), *wide]
 
@@ -115,11 +125,3 @@ class Sourcing:
     def filler(self) -> int:
         """Pads a draft. V2 would embed a -1, so this is a real token, and verified like any."""
         return int(self.config.model_config.get_vocab_size()) - 1
-
-
-def most_graph_tokens(vllm_config: Any, query_len: int, longest_query: int) -> int:
-    """The largest graph that queries of this length need. Beyond K, drafts are only ever copies."""
-    # Besides its drafts, a query has one token, or two in a draft model's first pass.
-    width = query_len - max(longest_query - vllm_config.num_speculative_tokens, 1)
-    max_k = vllm_config.additional_config.get(SOURCES_KEY, {}).get("max_k", width)
-    return WIDE_STEP_TOKENS if width > max_k else sys.maxsize

@@ -27,6 +27,8 @@ class Release:
     """The model runner reports them. Otherwise the scheduler lists what a grammar ruled out."""
     sizes_graphs_by_requests: bool
     """Otherwise by tokens, in `cudagraph_capture_sizes`."""
+    blocks_take_slots: bool
+    """DFlash's and DSpark's blocks count against `max_num_batched_tokens`."""
     refuses_min_p_and_logit_bias: bool
     """Under speculation."""
     maps_adapters_to_logits: bool
@@ -67,6 +69,7 @@ RELEASES = {
         takes_custom_methods=False,
         counts_verified_drafts=False,
         sizes_graphs_by_requests=False,
+        blocks_take_slots=True,
         refuses_min_p_and_logit_bias=True,
         maps_adapters_to_logits=False,
         name_overrides_method=True,
@@ -90,6 +93,7 @@ RELEASES = {
         takes_custom_methods=True,
         counts_verified_drafts=True,
         sizes_graphs_by_requests=True,
+        blocks_take_slots=False,
         refuses_min_p_and_logit_bias=False,
         maps_adapters_to_logits=True,
         name_overrides_method=False,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from drafting.counts import Totals
 from drafting.fleet.deliveries import Deliveries
 from drafting.fleet.messages import Pin, Replica, Report, Settings
+from drafting.fleet.pins import fixed_k
 from drafting.fleet.windows import Activity
 from drafting.step import Step
 
@@ -31,7 +32,22 @@ class Member:
 
     def warnings(self, settings: Settings, pin: Pin) -> list[str]:
         undrafted = None if pin.k == 0 else self.deliveries.warning(self.replica.node)
-        return [text for text in (undrafted, self._untested(settings)) if text]
+        found = undrafted, self._untested(settings), self._beyond_graphs(settings, pin)
+        return [text for text in found if text]
+
+    def _beyond_graphs(self, settings: Settings, pin: Pin) -> str | None:
+        """A tuner keeps within the graphs by itself, unless it is offered no K that has any."""
+        fixed, reach = fixed_k(settings, pin, self.replica.held), dict(self.replica.reach)
+        lengths = [k for k in settings.lengths if k] if fixed is None else [fixed]
+        if not lengths or not reach.keys() >= {*lengths}:
+            return None
+        k = max(lengths, key=reach.__getitem__)
+        if self.activity.batch_size() <= reach[k]:
+            return None
+        return (
+            f"K={k} has full graphs only for batches of up to {reach[k]}, so larger ones are "
+            f"slower. Restart the replicas with `autotune.lengths: [{k}]` to capture it for all."
+        )
 
     def _untested(self, settings: Settings) -> str | None:
         if not (test := self.replica.self_test):

@@ -48,6 +48,8 @@ class Replica:
     held: str | None = None
     release: str = ""
     self_test: SelfTest | None = None
+    reach: tuple[tuple[int, int], ...] = ()
+    """The K values whose graphs stop short of a full batch, each with its largest batch."""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class _Pool:
     outlook: Outlook = field(default_factory=Outlook)
     told: list[Decision] = field(default_factory=list)
     steps: int = 0
+    reach: dict[int, int] = field(default_factory=dict)
 
     def is_due(self, now: float) -> bool:
         """A plan takes milliseconds, which on a CPU are the model's. A young tuner learns much from
@@ -63,9 +64,18 @@ class Tuners:
             self._pools[hardware] = _Pool(tuner, tuner.plan())
         return self._pools[hardware]
 
+    def _pool_of(self, replica: Replica) -> _Pool:
+        """Its plan keeps within the graphs of all replicas, which may have started differently."""
+        pool = self._pool(replica.hardware)
+        if less := {k: most for k, most in replica.reach if most < pool.reach.get(k, most + 1)}:
+            pool.reach |= less
+            pool.tuner.keep_within(pool.reach)
+            pool.plan = pool.tuner.plan()
+        return pool
+
     def learn(self, replica: Replica, steps: list[Step], now: float) -> None:
         if self.settings.tuning and not replica.held:
-            pool = self._pool(replica.hardware)
+            pool = self._pool_of(replica)
             pool.pending += steps
             if pool.is_due(now):
                 pool.replan(now)
@@ -77,7 +87,7 @@ class Tuners:
 
     def plan(self, replica: Replica, pin: Pin) -> Plan:
         k = fixed_k(self.settings, pin, replica.held)
-        return self._pool(replica.hardware).plan if k is None else Plan.fixed(k)
+        return self._pool_of(replica).plan if k is None else Plan.fixed(k)
 
     def remember(self) -> dict[str, Memory]:
         return {hardware: pool.tuner.remember() for hardware, pool in self._pools.items()}

@@ -1,6 +1,6 @@
 """Picks, for each batch size, the K with the most expected tokens a second."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from drafting.tuner.decisions import Decisions
 from drafting.tuner.explanation import Explanation, Prediction, Watch
 from drafting.tuner.kalman import Array
 from drafting.tuner.probing import Schedule, probe_shares, watch_share, within_catch_up_budget
+from drafting.tuner.reach import Reach
 from drafting.tuner.saved_state import Memory, RememberedAcceptance
 from drafting.tuner.traffic import Traffic
 
@@ -59,10 +60,15 @@ class Tuner:
         self._watch = Watch()
         self._steps = 0
         self._rounds = dict.fromkeys(self.lengths, 0)
+        self._reach = Reach(self.lengths, {})
         # For each band, a column of lengths: the fastest, and the one in the plan.
         self._best = self._chosen = self._log_rates(self._traffic.batches).argmax(axis=1)
         self._max_batch_size: int | None = None
         self._limit_is_met = True
+
+    def keep_within(self, reach: Mapping[int, int]) -> None:
+        """Offer each of these K values only up to its batch size."""
+        self._reach = Reach(self.lengths, reach)
 
     def observe(self, steps: Iterable[Step]) -> None:
         steps = [step for step in steps if len(step.accepted) or step.prefill_tokens]
@@ -98,7 +104,7 @@ class Tuner:
         log_rate = log_tokens - log_seconds  # of one request: [band, K]
         # More tokens bring more prompts, so acceptance speeds up only the time spent decoding.
         cov += decoding[:, :, None] * token_cov * decoding[:, None, :]
-        self._choose(log_rate, np.exp(log_seconds), cov)
+        self._choose(self._reach.by_band(log_rate), np.exp(log_seconds), cov)
         shares, price = self._shares(log_rate, np.exp(log_seconds), decoding, cov)
         unmeasured_zero = self.lengths[0] == 0 and not self._cost.measured[:, 0].any()
         bands = self._schedule.bands(self._chosen, shares, price, unmeasured_zero)
@@ -136,10 +142,12 @@ class Tuner:
         price += catch_up[:, None] * (lengths > 0)
         doubt = _doubt(cov, self._chosen)
         shares = probe_shares(gap, doubt, price, self._cost.tried(self._traffic), lengths)
+        shares, least = shares * self._reach.offered, self._reach.least_drafting
         if self.lengths[0] == 0 and len(self.lengths) > 1:
             perfect = (decoding * seconds / (lengths + 1)).min(axis=1)
             best_case = 1 / (perfect / seconds[:, 0] + (1 - decoding[:, 0]) + 1e-9) - 1
-            shares[:, 1] += (self._chosen == 0) * watch_share(best_case, price[:, 1], catch_up)
+            watch = watch_share(best_case, price[_BANDS, least], catch_up)
+            shares[_BANDS, least] += (self._chosen == 0) * watch
             # A price that is only guessed must not keep the tuner at 0.
             if self._catch_up.remember() and self._cost.measured[:, 1:].any():
                 idle = self._chosen == 0
@@ -149,7 +157,7 @@ class Tuner:
     def _log_rates(self, batches: Array) -> Array:
         """The log of one request's tokens a second, prompts aside: [batch, K]."""
         log_seconds = self._cost.log_seconds(batches, self._traffic.context)
-        return self._acceptance.predict()[0] - log_seconds
+        return self._reach.at(batches, self._acceptance.predict()[0] - log_seconds)
 
     def _limit_batch_size(self) -> None:
         """At one batch size the fastest K also has the least time per token, so the only way left

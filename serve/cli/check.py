@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from drafting.errors import Fault, PacelineError
-from serve.cli.shared.output import print_faults
+from serve.cli.shared.output import print_faults, say
 from serve.config.file import ConfigFile, read_config_file
-from serve.config.preflight import drafting_faults, engine_faults, parser_faults
+from serve.config.preflight import drafting_faults, engine_faults, graph_census, parser_faults
 from serve.http.keys import ADMIN_KEY, API_KEY
 
 
@@ -31,6 +31,12 @@ def check_file(path: Path, offline: bool = False, about_to_start: bool = False) 
         faults += _parser_faults(file)
     _report(path, faults)
     return file
+
+
+def print_graphs(file: ConfigFile) -> None:
+    for app in file.apps:
+        if census := graph_census(app.config):
+            say(f"Each GPU of {app.name} captures {census}.")
 
 
 def check_options(path: Path, file: ConfigFile) -> None:

@@ -79,9 +79,9 @@ def check(
     offline: Offline = False,
 ) -> None:
     """Find every fault in a config, without a GPU, a cluster or the weights."""
-    from serve.cli.check import check_file
+    from serve.cli.check import check_file, print_graphs
 
-    check_file(config, offline)
+    print_graphs(check_file(config, offline))
     say(f"{config} has no faults.")
 
 

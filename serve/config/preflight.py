@@ -6,6 +6,7 @@ from drafting.checks.models import Hardware, model_faults, setting_faults
 from drafting.engine.cpu.defaults import wants_compiling
 from drafting.engine.cpu.environment import can_compile
 from drafting.engine.drafter.options import drafter_options
+from drafting.engine.graphs.census import Census, take_census
 from drafting.engine.options import paceline_options
 from drafting.engine.process import option_faults
 from drafting.engine.versions import installed_vllm, version_faults
@@ -22,6 +23,10 @@ def drafting_faults(config: Config, offline: bool) -> list[Fault]:
         *setting_faults(spec, hardware),
         *model_faults(spec, hardware, offline, config.drafter_spec()),
     ]
+
+
+def graph_census(config: Config) -> Census | None:
+    return take_census(config.engine_spec())
 
 
 def engine_faults(config: Config) -> list[Fault]:

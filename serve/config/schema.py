@@ -71,6 +71,7 @@ class Config(Section):
                 separate=drafter.placement == "separate",
                 copy_tokens=drafter.copy_tokens,
                 history=drafter.lookup.history,
+                offered=self.lengths if self.autotune.enabled else (drafter.max_k,),
             )
         return EngineSpec(
             target.model,

@@ -64,9 +64,8 @@ def _engine_spec(config: Config, args: Config) -> EngineSpec:
 def _this_replica(engine: "Engine", test: SelfTest) -> Replica:
     context = serve.get_replica_context()
     release = (context.code_version or "")[:12]
-    return Replica(
-        context.replica_tag, socket.gethostname(), engine.device_name, engine.held, release, test
-    )
+    place = context.replica_tag, socket.gethostname(), engine.device_name
+    return Replica(*place, engine.held, release, test, engine.reach)
 
 
 @serve.ingress()

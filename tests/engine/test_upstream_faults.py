@@ -1,6 +1,6 @@
 """What Paceline patches in every vLLM release is still there. If a test fails, its patch can go.
 
-The patches of graphs are in test_gpu_path.py, and those of sampling in test_requests.py.
+The patches of graphs are in test_graphs.py, and those of sampling in test_requests.py.
 """
 
 import os

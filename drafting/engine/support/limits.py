@@ -76,12 +76,6 @@ def speculation_faults(spec: EngineSpec) -> Iterator[Fault]:
         held = f"K will be held at {drafter.max_k}"
         held += "" if vllm.holds_k_on_dense_ranks else " for a mixture of experts"
         yield warning(key, f"{held}; use target.replicas to have it tuned")
-    if not spec.on_cpu and spec.max_num_seqs < len(drafter.lengths):
-        yield warning(
-            "target.engine_args.max_num_seqs",
-            f"vLLM captures graphs for at most {spec.max_num_seqs} of the {len(drafter.lengths)} K "
-            "values; raise it, or offer fewer in autotune.lengths",
-        )
 
 
 def hybrid_faults(spec: EngineSpec, target: "Checkpoint") -> Iterator[Fault]:

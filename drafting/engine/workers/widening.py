@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from drafting.engine.graphs import WIDE_STEP_TOKENS
+from drafting.engine.graphs.sizes import PLAIN_TOKENS
 from drafting.engine.patches.apply import Patch, override
 from drafting.engine.sourcing import Sourcing
 from drafting.engine.versions import SUPPORTED
@@ -20,7 +20,7 @@ def _warming_up_fewer(warm_up: Any) -> Any:
         whole, fewer = runner.scheduler_config, copy.copy(runner.scheduler_config)
         sourcing = Sourcing.of(runner.vllm_config)
         assert sourcing
-        tokens = max(WIDE_STEP_TOKENS, whole.max_num_seqs * (sourcing.max_k + 1))
+        tokens = max(PLAIN_TOKENS, whole.max_num_seqs * (sourcing.max_k + 1))
         fewer.max_num_seqs = min(whole.max_num_seqs, tokens // (sourcing.width + 1))
         runner.scheduler_config = fewer
         try:

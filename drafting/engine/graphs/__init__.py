@@ -1,0 +1,1 @@
+"""Which graphs a GPU captures. Loads no vLLM: `patches/graph_plan.py` hands the plan to it."""

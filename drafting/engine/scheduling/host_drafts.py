@@ -41,13 +41,16 @@ class HostScheduler(SourcedScheduler):
             self.chooser.offer(begun, tokens, _table(sure, names, passes, np.nan))
         lengths, width = self._lengths(begun, passes)
         drafts = [row[:n].tolist() for row, n in zip(begun.drafts.tokens, lengths, strict=True)]
-        super().update_draft_token_ids(DraftTokenIds(names, drafts))  # it heeds grammars
+        super().update_draft_token_ids(DraftTokenIds(names, drafts))
         for name, source in zip(names, begun.drafts.sources.tolist(), strict=True):
             if name in self.lookup.slots:
-                draft = self.requests[name].spec_token_ids
+                request = self.requests[name]
+                draft = request.spec_token_ids
                 self.offered[name] = source, len(draft)
-                if not self.requests[name].use_structured_output:
+                if not request.use_structured_output:
                     draft += [self.sourcing.filler] * (width - len(draft))
+                elif self.padding:  # a grammar must not be asked about padding
+                    draft += [NO_TOKEN] * (width - len(draft))
 
     def _lengths(self, begun: Round, passes: int) -> tuple[Any, int]:
         """Also the length to pad to, where only drafts of one length have a full graph."""

@@ -13,6 +13,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from drafting.engine.options import TALLY_HEADER
 from drafting.engine.patches.apply import override
+from drafting.engine.scheduling.padding import Padding
 from drafting.engine.scheduling.recorder import Recorder
 from drafting.engine.scheduling.request_tally import RequestTally
 from drafting.engine.scheduling.wishes import Wishes
@@ -82,6 +83,7 @@ class PacedScheduler(Scheduler):
         launches = self.parallel_config.distributed_executor_backend == "uni"
         self.recorder = Recorder(self.k, launches=launches)
         self.wishes: dict[str, Wishes] = {}
+        self.padding = Padding.of(self.vllm_config)
         self._admission_limit: int = self.max_num_active_reqs
         live = self.k and not why_k_is_held(self.vllm_config)
         # Without any table vLLM pads a prompt of one token to look like a draft, and a hybrid
@@ -114,14 +116,25 @@ class PacedScheduler(Scheduler):
         """How many tokens the workers make for each request at this K."""
         return k
 
-    def cap_drafts(self) -> None:
-        for name, wishes in self.wishes.items():
-            request = self.requests[name]
-            request.spec_token_ids = request.spec_token_ids[: wishes.max_k]
+    def caps(self) -> dict[str, int]:
+        """The longest draft that each request allows, where it is still to be cut to that."""
+        return {name: own.max_k for name, own in self.wishes.items() if own.max_k is not None}
+
+    def update_draft_token_ids(self, draft_token_ids: Any) -> None:
+        super().update_draft_token_ids(draft_token_ids)  # it heeds grammars
+        if self.padding:
+            self.padding.refill(self.requests, draft_token_ids)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        self.cap_drafts()
+        caps = self.caps()
+        if self.padding:
+            self.padding.narrow(self.running, caps)
+        else:
+            for name, cap in caps.items():
+                self.requests[name].spec_token_ids = self.requests[name].spec_token_ids[:cap]
         output = super().schedule(*args, **kwargs)
+        if self.padding:
+            output.paceline_real = self.padding.real_lengths(output, self.requests, caps)
         if output.total_num_scheduled_tokens:
             self.recorder.scheduled(self.k)
         return output
@@ -150,6 +163,8 @@ class PacedScheduler(Scheduler):
         return None
 
     def record(self, scheduled: Any, result: Any) -> None:
+        if self.padding and scheduled.paceline_real:
+            count_only(scheduled.paceline_real, scheduled, result)
         self.take_result(scheduled, result)
         tokens, drafts = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
         verified = _verified(scheduled, result)

@@ -54,8 +54,9 @@ class SourcedScheduler(PacedScheduler):
             return 0
         return owner_of(salt or "")
 
-    def cap_drafts(self) -> None:
-        """They are capped as they are chosen."""
+    def caps(self) -> dict[str, int]:
+        """Drafts are capped as they are chosen."""
+        return {}
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         output = super().schedule(*args, **kwargs)

@@ -6,6 +6,7 @@ import torch
 from vllm.v1.worker.gpu_worker import Worker
 
 from drafting.engine.patches.apply import override
+from drafting.engine.patches.draft_order import DRAFT_ORDER
 from drafting.engine.patches.named_logprobs import NAMED_LOGPROBS, NAMED_LOGPROBS_WIDTH
 from drafting.engine.sourcing import Sourcing
 from drafting.engine.versions import release
@@ -44,8 +45,11 @@ class OutsideDraftWorker(Worker):
         if not self.on_v1:
             # These need V2's modules, and so Triton.
             from drafting.engine.pause.v2 import Pause
+            from drafting.engine.workers.padding import reject_padding
             from drafting.engine.workers.step_notes import note_steps
 
+            DRAFT_ORDER.apply()
+            reject_padding(self.model_runner)
             self._clock = note_steps(self.model_runner, self.vllm_config, self._sourcing)
             self._pause = Pause.of(self.model_runner)
         if not (sourcing := self._sourcing):
@@ -120,13 +124,19 @@ class OutsideDraftWorker(Worker):
         states = self.model_runner.req_states
         width = states.draft_tokens.shape[1]
         rows = [
-            [states.req_id_to_index[name], *tokens, *[NO_DRAFT] * (width - len(tokens))]
+            [states.req_id_to_index[name], *_row(tokens, width)]
             for name, tokens in drafts.items()
             if name in states.req_id_to_index
         ]
         if rows:
             table = torch.tensor(rows).to(states.draft_tokens.device, non_blocking=True)
             states.draft_tokens[table[:, 0]] = table[:, 1:].to(states.draft_tokens.dtype)
+
+
+def _row(draft: list[int], width: int) -> list[int]:
+    """The target embeds a draft's padding too, which `workers/padding.py` then rejects."""
+    tokens = [max(token, 0) for token in draft] if NO_DRAFT in draft else draft
+    return tokens + [NO_DRAFT] * (width - len(draft))
 
 
 def _empty_drafts(_k: int, sampled: list[Any], *_: Any, **__: Any) -> list[list[int]]:

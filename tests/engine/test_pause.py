@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drafting.engine.versions import release
+from tests.engine.device import LONE_GPU
 from tests.engine.scenario import CRAMPED, in_a_process
 from tests.engine.test_requests import OPTIONS
 from tests.tiny import args_for
@@ -136,6 +137,8 @@ def test_hidden_states_fit_in_the_memory_that_was_given_for_the_cache(played, pa
 
 
 @pytest.mark.extended
+@pytest.mark.gpu
+@pytest.mark.skipif(LONE_GPU, reason="it takes two GPUs")
 def test_tensor_parallel_ranks_each_keep_a_part_of_the_hidden_states(models):
     args = arguments(models, "eagle3", "async")
     args["target"]["tensor_parallel_size"] = 2
@@ -145,6 +148,7 @@ def test_tensor_parallel_ranks_each_keep_a_part_of_the_hidden_states(models):
 
 
 @pytest.mark.extended
+@pytest.mark.gpu
 def test_a_drafter_with_a_sliding_window_runs_one_pass_since_its_old_blocks_are_gone(played):
     found = played("windowed_drafter", "async")["paused"]["in_mid_stream"]
     assert found["passes_at_0"] == 40

@@ -47,4 +47,4 @@ def test_the_devices_clock_reaches_the_scheduler_from_other_processes(models):
         assert [k for k, *_ in timed].count(probe[1]) == 1
         for k, seconds, passes in timed:
             assert passes == k
-            assert seconds == target + token * (k + 1) + drafter * k or not k
+            assert seconds == target + token * (k + 1) + drafter * k

@@ -32,14 +32,24 @@ def placed(args, accelerator=GPU):
     return args
 
 
+def method_of(config):
+    """To vLLM 0.32, separate drafters and `lookup` are n-gram drafting."""
+    from drafting.engine.sourcing import Sourcing
+
+    sourcing, speculation = Sourcing.of(config), config.speculative_config
+    if sourcing and (sourcing.is_separate or not sourcing.has_drafter):
+        return "separate" if sourcing.is_separate else "lookup"
+    return speculation.method if speculation else "none"
+
+
 def describe(worker):
     """What an engine really runs, as its worker sees it."""
     config, runner = worker.vllm_config, worker.model_runner
-    speculation, graphs = config.speculative_config, getattr(runner, "cudagraph_manager", None)
+    graphs = getattr(runner, "cudagraph_manager", None)
     backends = {group.backend.get_name() for groups in runner.attn_groups for group in groups}
     return {
         "model": os.path.basename(config.model_config.model),
-        "method": speculation.method if speculation else "none",
+        "method": method_of(config),
         "dtype": str(config.model_config.dtype).removeprefix("torch."),
         "ranks": config.parallel_config.world_size,
         "attention": ", ".join(sorted(backends)),

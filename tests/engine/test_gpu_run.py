@@ -10,8 +10,9 @@ import pytest
 from drafting.engine.arguments import Arguments
 from drafting.engine.options import paceline_options
 from serve.config import Config
-from tests.engine.device import placed, vouch_for
+from tests.engine.device import method_of, placed, vouch_for
 from tests.engine.scenario import ROOT
+from tests.engine.test_gpu_path import gpu_config
 from tests.engine.test_methods import METHODS
 from tests.gpu import host
 from tests.tiny import args_for
@@ -128,6 +129,11 @@ def test_vllm_parses_what_each_method_gets_on_a_gpu(models, accelerator):
         if drafter := config.drafter_spec():
             assert not drafter.on_cpu
             assert not drafter.engine_args["enforce_eager"]
+
+
+@pytest.mark.parametrize("pair", ["separate", "lookup", "eagle3"])
+def test_the_report_names_a_method_as_a_config_does(models, pair):
+    assert method_of(gpu_config(models, pair)[2]) == pair
 
 
 @pytest.mark.extended

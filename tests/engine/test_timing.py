@@ -35,7 +35,9 @@ def test_a_probes_step_takes_as_long_as_one_of_a_long_run_at_its_k(played, machi
 def test_without_the_devices_clock_a_probe_outlasts_the_launch_of_the_next_step(played):
     long_runs = periods(played["slow host"])
     check(played["no device clock"], PROBES[0], long_runs)
-    assert [0, long_runs[3], 0] in played["launch ignored"]  # K=0, with the drafter of K=3
+    _, _, (catching_up, _) = MACHINES["slow host"]
+    # K=0 would be charged for the drafter of K=3, and for its one pass over what it skipped.
+    assert [0, long_runs[3] + catching_up, 0] in played["launch ignored"]
 
 
 def test_the_devices_clock_reaches_the_scheduler_from_other_processes(models):

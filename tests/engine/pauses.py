@@ -80,7 +80,8 @@ def in_mid_stream(session):
     session.add(session.prompt(9), 80)
     session.run(K, 3)
     before = session.ask("passes")
-    for length in (session.engine.vllm_config.cache_config.block_size - 12, 5):
+    block = max((size for *_, size in session.ask("own_layers")), default=32)
+    for length in (block - 12, 5):
         session.add(session.prompt(length), 60)
         session.run(0, 20)
     resting = session.ask("passes") - before

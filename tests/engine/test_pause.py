@@ -43,6 +43,8 @@ def arguments(models, pair, runner):
     options = CRAMPED | {"enable_prefix_caching": True, "num_gpu_blocks_override": blocks}
     if (pair, runner) == ("eagle3", "async"):
         options |= {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": CACHE_BYTES}
+    if pair == "windowed_target":
+        options["max_model_len"] = 256  # the drafter has larger blocks
     if pair == "hybrid":
         options |= OPTIONS["hybrid"][0] | {"max_model_len": 1024, "max_num_batched_tokens": 128}
     args = args_for(models, pair, **options)

@@ -74,5 +74,7 @@ def suits_a_gpu(test):
     params = test.callspec.params if hasattr(test, "callspec") else {}
     if params.get("options") == "lora":  # vLLM's kernels for it take no float32
         return False
+    if params.get("pair") == "hybrid" and "played" in test.fixturenames:
+        return False  # it runs in bfloat16, and drafts after a pause are compared exactly
     usual_runner = "V2" if params.get("pair") == "separate" else "async"
     return bool(test.get_closest_marker("gpu")) or params.get("runner") == usual_runner

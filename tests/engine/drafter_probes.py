@@ -48,6 +48,22 @@ class Probe:
 
 
 class OnV1(Probe):
+    def __init__(self, worker):
+        super().__init__(worker)
+        override(self.drafter, "prepare_next_token_ids_padded", self.with_true_next_tokens)
+
+    def with_true_next_tokens(self, prepare):
+        """V1 tells its drafter that the prompt's last token follows each chunk. Catching up reads
+        the true one, so an unbroken run would have a slightly worse cache to compare with."""
+
+        def prepare_and_mend(sampled, requests, batch, in_prefill):
+            tokens, counts = prepare(sampled, requests, batch, in_prefill)
+            for row in np.flatnonzero(in_prefill[: batch.num_reqs]):
+                tokens[row] = batch.token_ids_cpu_tensor[row, self.runner.seq_lens[row]]
+            return tokens, counts
+
+        return prepare_and_mend
+
     @property
     def drafter(self):
         return self.runner.drafter

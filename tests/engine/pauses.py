@@ -99,7 +99,6 @@ def from_the_prefix_cache(session):
     """Two requests find blocks that another wrote at K=0, and that the drafter never saw."""
     session.forget()
     shared, hits = session.prompt(70), session.metric("prefix_cache_hits")
-    shared[-1] = shared[32]  # V1 tells its drafter that the prompt's last token follows each chunk
     session.add(shared, 2)
     session.run(0)
     for _ in range(2):

@@ -60,7 +60,8 @@ def report_on(tests, folder):
 
 
 @without_a_gpu
-def test_without_a_gpu_it_says_so_and_fails_even_in_a_bare_python():
+def test_without_a_gpu_it_says_so_and_fails_even_in_a_bare_python(monkeypatch):
+    monkeypatch.delenv("MAKEFLAGS", raising=False)  # those of `make test`
     done = run("make", "test-gpu", f"PYTHON={sys.executable} -S")
     assert done.returncode
     assert done.stderr.startswith("No GPU: ")

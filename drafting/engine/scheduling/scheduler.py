@@ -163,8 +163,8 @@ class PacedScheduler(Scheduler):
         return None
 
     def record(self, scheduled: Any, result: Any) -> None:
-        if self.padding and scheduled.paceline_real:
-            count_only(scheduled.paceline_real, scheduled, result)
+        if real := getattr(scheduled, "paceline_real", None):
+            count_only(real, scheduled, result)
         self.take_result(scheduled, result)
         tokens, drafts = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
         verified = _verified(scheduled, result)

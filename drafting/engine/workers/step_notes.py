@@ -160,7 +160,8 @@ def note_steps(runner: Any, config: Any, sourcing: Sourcing | None) -> DeviceClo
     speculation = config.speculative_config
     if not speculation or (sourcing and sourcing.is_separate):
         return None
-    has_misses = speculation.method.startswith("ngram") and (not sourcing or sourcing.has_drafter)
+    by_ngram = speculation.method in ("ngram", "ngram_gpu")  # a custom method has None here
+    has_misses = by_ngram and (not sourcing or sourcing.has_drafter)
     trims = speculation.enable_adaptive_verification and not release().counts_verified_drafts
     if runner.speculator is not None:  # earlier stages of a pipeline have none
         if has_misses:

@@ -48,10 +48,12 @@ CRAMPED = {
 }
 
 
-def in_a_process(module, **job):
+def in_a_process(module, environ=None, **job):
     """The result of the `main` of a module like this one."""
     command = [sys.executable, "-m", f"tests.engine.{module}", json.dumps(job)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=HANG_SECONDS)
+    done = subprocess.run(
+        command, cwd=ROOT, env=environ, capture_output=True, text=True, timeout=HANG_SECONDS
+    )
     assert RESULT in done.stdout, done.stdout[-4000:] + done.stderr[-4000:]
     assert "Paceline could not" not in done.stdout, done.stdout[-4000:]
     assert "The lookup kernel failed" not in done.stdout, done.stdout[-4000:]

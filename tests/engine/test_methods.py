@@ -1,7 +1,9 @@
 """Every method on real vLLM, on both model runners, while K changes at every step."""
 
+import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -44,8 +46,8 @@ CASES += [
 SAMPLED, SAMPLES = ("eagle3", "separate"), 1500
 
 
-def run(args, runner="V1", samples=0):
-    return in_a_process("scenario", args=args, runner=runner, samples=samples)
+def run(args, runner="V1", samples=0, environ=None):
+    return in_a_process("scenario", environ, args=args, runner=runner, samples=samples)
 
 
 class Runs:
@@ -53,6 +55,9 @@ class Runs:
 
     def __init__(self, models):
         self.models, self.pool, self.started = models, ThreadPoolExecutor(2), {}
+        # pytest rewrites the environment between tests. A child that is inheriting it just then
+        # fails to start, with "Bad address".
+        self.run = partial(run, environ=os.environ.copy())
 
     def start(self, pair, runner):
         """The runs without speculation and with it."""
@@ -62,11 +67,11 @@ class Runs:
             plain = args_for(self.models, pair, speculate=False, **cramped)
             has_v1 = release().has_v1_runner and not GPU
             how = ("V1", SAMPLES * (target == "target")) if has_v1 else ("V2",)
-            self.started[target] = self.pool.submit(run, plain, *how)
+            self.started[target] = self.pool.submit(self.run, plain, *how)
         if (pair, runner) not in self.started:
             samples = SAMPLES * (pair in SAMPLED and runner == "V1")
             args = args_for(self.models, pair, **cramped)
-            self.started[pair, runner] = self.pool.submit(run, args, runner, samples)
+            self.started[pair, runner] = self.pool.submit(self.run, args, runner, samples)
         return self.started[target], self.started[pair, runner]
 
     def results(self, pair, runner):

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+DEFAULT_TOKENS_A_STEP = 16384
+"""The largest `max_num_batched_tokens` that vLLM chooses, as on an MI300X."""
 # As vLLM reads them.
 _UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
 

@@ -10,7 +10,7 @@ from drafting.engine.graphs.plan import Graphs
 from drafting.engine.graphs.sizes import COPY_WIDTHS, PLAIN_TOKENS
 from drafting.engine.options import OUTSIDE_DRAFTS, SOURCES_KEY
 from drafting.engine.support.limits import why_k_is_held
-from drafting.engine.versions import release
+from drafting.engine.versions import uses_v2_runner
 
 if TYPE_CHECKING:
     from drafting.sources.lookup import Shape
@@ -45,7 +45,7 @@ class Sourcing:
 
     @property
     def on_v2(self) -> bool:
-        return not release().has_v1_runner or bool(self.config.use_v2_model_runner)
+        return uses_v2_runner(self.config)
 
     @property
     def on_device(self) -> bool:

@@ -167,6 +167,10 @@ def release(on_cpu: bool = False) -> Release:
     return RELEASES[vllm_release(on_cpu)]
 
 
+def uses_v2_runner(config_or_worker: Any) -> bool:
+    return not release().has_v1_runner or bool(config_or_worker.use_v2_model_runner)
+
+
 def cli_args() -> Any:
     return pkgutil.resolve_name(release().cli_args)
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from drafting.errors import Fault
-from drafting.spec import DrafterSpec, whole_number
+from drafting.spec import DEFAULT_TOKENS_A_STEP, DrafterSpec, whole_number
 
 if TYPE_CHECKING:  # the checks import this module
     from drafting.checks.checkpoint import Checkpoint
@@ -23,7 +23,6 @@ MAX_NUM_SEQS = 1024  # a sequence has several branches
 _GIB = 1 << 30
 _RUNTIME_BYTES = 2 * _GIB  # the driver's context, kernels' workspaces and graphs
 _LEAST_CACHE_BYTES = _GIB // 4
-_MOST_TOKENS_A_STEP = 16384  # the largest of vLLM's defaults
 _OWN_SIZES = ("kv_cache_memory_bytes", "enable_extensible_kv_cache")
 
 
@@ -50,7 +49,7 @@ def _other_bytes(model: Checkpoint, options: Mapping[str, Any]) -> int:
     weights *= 2 if options.get("dtype") in ("float32", "float") else 1
     hidden = model.number("hidden_size", "n_embd", "d_model") or 0
     inner = model.number("intermediate_size") or 4 * hidden
-    tokens = whole_number(options.get("max_num_batched_tokens"), _MOST_TOKENS_A_STEP)
+    tokens = whole_number(options.get("max_num_batched_tokens"), DEFAULT_TOKENS_A_STEP)
     requests = whole_number(options.get("max_num_seqs"), MAX_NUM_SEQS)
     # In float32: one layer's activations, and the sampler's five tables as wide as the vocabulary.
     numbers = tokens * (3 * inner + 8 * hidden) + 5 * requests * (model.number("vocab_size") or 0)

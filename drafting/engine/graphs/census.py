@@ -53,7 +53,7 @@ def take_census(spec: EngineSpec) -> Census | None:
 
 
 def _census(spec: EngineSpec) -> Census | None:
-    settings, drafter = compilation_settings(spec), spec.speculation
+    settings = compilation_settings(spec)
     mode = str(settings.get("cudagraph_mode", "FULL_AND_PIECEWISE")).upper()
     off = settings.get("enforce_eager") or settings.get("optimization_level") == 0
     if spec.on_cpu or off or mode in ("NONE", "0"):
@@ -66,12 +66,9 @@ def _census(spec: EngineSpec) -> Census | None:
     )
     separate = mode not in ("PIECEWISE", "FULL", "1", "2")
     piecewise, full = piecewise * (mode != "FULL_DECODE_ONLY"), full * separate
-    own: list[tuple[int, int]] | None = None if drafter and not graphs else []
-    if graphs and graphs.drafter == "passes":
-        fused = [(n, k - 1) for k in graphs.reach for n in graphs.fused_batches(k)]
-        own = [(tokens, 1) for tokens in piecewise + full] + fused
-    elif graphs:
-        own = [(n * (max(graphs.reach) + 1), 1) for n in graphs.drafter_batches()]
+    own: list[tuple[int, int]] | None = None if spec.speculation else []
+    if graphs:
+        own = graphs.drafter_graphs(piecewise + full)
     return Census(piecewise * cases, full * cases, own)
 
 

@@ -13,10 +13,10 @@ import msgspec
 
 from drafting.engine.graphs import sizes
 from drafting.engine.graphs.sizes import COPY_WIDTHS, PLAIN_TOKENS
-from drafting.engine.versions import release
+from drafting.engine.versions import release, uses_v2_runner
 from drafting.methods import METHODS
 from drafting.plan import band_of
-from drafting.spec import EngineSpec, Speculation
+from drafting.spec import DEFAULT_TOKENS_A_STEP, EngineSpec, Speculation
 
 GRAPHS_KEY = "paceline_graphs"
 """In vLLM's `additional_config`."""
@@ -25,8 +25,6 @@ TIMES_PLAIN = 2
 Drafter = Literal["none", "passes", "block"]
 """What a drafter has graphs for: nothing, a first pass and one-token passes, or a whole block."""
 
-_DEFAULT_TOKENS_A_STEP = 16384
-"""The most that vLLM chooses, as on an MI300X. With less, the worker leaves out the rest."""
 # Each limit is the top of one of the tuner's bands.
 _EVERY_K_BATCH = 9
 _KEPT = ((7, 156), (4, 313), (2, sys.maxsize))
@@ -95,18 +93,23 @@ class Graphs:
         widest = max(most * (width + 1 + (self.drafter == "passes")) for width, most in reaches)
         return max(self.prompt_tokens, widest, blocks * (self.drafter == "block"))
 
+    def drafter_graphs(self, first_passes: list[int]) -> list[tuple[int, int]]:
+        """The tokens and passes of each. A first pass has one for each of the target's graphs."""
+        if self.drafter == "passes":
+            fused = [(n, k - 1) for k in self.reach for n in self.fused_batches(k)]
+            return [(tokens, 1) for tokens in first_passes] + fused
+        return [(n * (max(self.reach) + 1), 1) for n in self.drafter_batches()]
+
     def count(self) -> tuple[int, int]:
         """The most for the target and for its drafter, full and piecewise."""
-        target = len(self.target_tokens()) + len(sizes.token_sizes(self.prompt_tokens))
-        if self.drafter == "passes":
-            return target, target + sum(len(self.fused_batches(k)) for k in self.reach)
-        return target, len(self.drafter_batches())
+        target = sizes.token_sizes(self.prompt_tokens) + self.target_tokens()
+        return len(target), len(self.drafter_graphs(target))
 
 
 def limited_reach(vllm_config: Any) -> tuple[tuple[int, int], ...]:
     """Each K whose graphs stop short of a full batch, with its largest batch."""
     graphs, seqs = Graphs.of(vllm_config), vllm_config.scheduler_config.max_num_seqs
-    if not graphs or (release().has_v1_runner and not vllm_config.use_v2_model_runner):
+    if not graphs or not uses_v2_runner(vllm_config):
         return ()
     return tuple((k, most) for k, most in graphs.reach.items() if most < seqs)
 
@@ -163,7 +166,8 @@ def plan_graphs(spec: EngineSpec) -> Graphs | None:
 
 
 def tokens_a_step(spec: EngineSpec) -> int:
-    default = max(_DEFAULT_TOKENS_A_STEP, spec.least_tokens_a_step)
+    """Where vLLM chooses fewer, the worker leaves out the graphs beyond them."""
+    default = max(DEFAULT_TOKENS_A_STEP, spec.least_tokens_a_step)
     return spec.whole_number("max_num_batched_tokens", default)
 
 

@@ -7,12 +7,12 @@ from vllm import envs
 from vllm.exceptions import VLLMValidationError
 
 from drafting.engine.patches.apply import override
-from drafting.engine.versions import release
+from drafting.engine.versions import uses_v2_runner
 
 
 def refuse_what_does_not_fit(input_processor: Any) -> None:
     """In the process that takes requests."""
-    if release().has_v1_runner and not input_processor.vllm_config.use_v2_model_runner:
+    if not uses_v2_runner(input_processor.vllm_config):
         return
     admit = input_processor.assign_request_id  # by then it has the stop tokens and bad words
 

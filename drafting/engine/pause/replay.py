@@ -1,7 +1,6 @@
 """Runs a V2 runner's drafter over tokens that it skipped, to fill its KV cache."""
 
 import pkgutil
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
+from drafting.engine.pause.layout import PassLayout, keeps_every_block
 from drafting.engine.pause.spans import Span, chunks
 from drafting.engine.versions import release
 
@@ -38,10 +38,7 @@ def _cache_groups(runner: Any) -> tuple[list[Any], list[Any]]:
 def _keeps_every_block(group: Any) -> bool:
     if release().names_cache_managers:
         return group.manager_cls is FullAttentionManager
-    from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec
-
-    layers = getattr(group.kv_cache_spec, "kv_cache_specs", {"all": group.kv_cache_spec})
-    return all(type(layer) in (FullAttentionSpec, MLAAttentionSpec) for layer in layers.values())
+    return keeps_every_block(group.kv_cache_spec)
 
 
 class Replay:
@@ -91,12 +88,10 @@ class Replay:
             self._runner.block_tables,
             self._runner.device,
         )
-        rows, starts, ends = torch.tensor(spans, dtype=torch.int32).T.contiguous()
-        lengths = ends - starts
-        offsets = torch.tensor([0, *accumulate(lengths.tolist())], dtype=torch.int32)
-        positions = torch.cat([torch.arange(span.start, span.end) for span in spans]).to(device)
-        count, requests = len(positions), batch.idx_mapping[rows.to(device)]
-        query_start_loc = offsets.to(device)
+        laid = PassLayout(spans)
+        ends, lengths, positions = laid.ends, laid.lengths, laid.positions.to(device)
+        count, requests = len(positions), batch.idx_mapping[laid.rows.to(device)]
+        query_start_loc = laid.offsets.to(device)
         slots = torch.empty_strided(
             *(tables.slot_mappings.shape, tables.slot_mappings.stride()),
             dtype=torch.int64,
@@ -108,7 +103,7 @@ class Replay:
             num_reqs=len(spans),
             num_tokens=count,
             query_start_loc_gpu=query_start_loc,
-            query_start_loc_cpu=offsets,
+            query_start_loc_cpu=laid.offsets,
             max_query_len=int(lengths.max()),
             seq_lens=ends.to(device),
             max_seq_len=int(ends.max()),

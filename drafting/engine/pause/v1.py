@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from vllm.logger import init_logger
 from vllm.v1.attention.backend import CommonAttentionMetadata
-from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec
 from vllm.v1.spec_decode.dflash import DFlashProposer
 from vllm.v1.spec_decode.draft_model import DraftModelProposer
 from vllm.v1.spec_decode.eagle import EagleProposer
 from vllm.v1.spec_decode.gemma4 import Gemma4Proposer
 
 from drafting.engine.patches.apply import override
+from drafting.engine.pause.layout import PassLayout, keeps_every_block
 from drafting.engine.pause.spans import Span, chunks
 
 logger = init_logger("vllm.paceline")
@@ -27,7 +27,7 @@ def pause_at_zero(runner: Any) -> None:
     elif type(drafter) is Gemma4Proposer:  # it reads the target's cache, and has none to keep
         Pause(runner, None)
     elif type(drafter) in (DraftModelProposer, EagleProposer, DFlashProposer):
-        if _keeps_every_block(runner) and not runner.model_config.uses_mrope:
+        if _can_catch_up(runner):
             Pause(runner, Backlog(runner))
         else:
             logger.info("This drafter cannot catch up later, so it also runs at K=0")
@@ -39,14 +39,12 @@ def _only_above_zero(look_up: Any) -> Any:
     )
 
 
-def _keeps_every_block(runner: Any) -> bool:
-    """A sliding window's old blocks go to other requests, and must never be written again."""
+def _can_catch_up(runner: Any) -> bool:
     drafter = runner.drafter
     if type(drafter) is DraftModelProposer and drafter.kv_cache_gid:
         return False  # vLLM gives it the first group's blocks, not its own
     spec = runner.kv_cache_config.kv_cache_groups[drafter.kv_cache_gid].kv_cache_spec
-    layers = getattr(spec, "kv_cache_specs", {"all": spec}).values()
-    return all(type(layer) in (FullAttentionSpec, MLAAttentionSpec) for layer in layers)
+    return keeps_every_block(spec) and not runner.model_config.uses_mrope
 
 
 class Pause:
@@ -121,10 +119,8 @@ class Backlog:
 
     def _prefill(self, spans: list[Span], block_table: Any) -> None:
         tokens = self._runner.input_batch.token_ids_cpu_tensor  # [row, position]
-        rows, starts, ends = torch.tensor(spans, dtype=torch.int32).T.contiguous()
-        lengths = ends - starts
-        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=torch.int32)])
-        positions = torch.cat([torch.arange(span.start, span.end) for span in spans])
+        laid = PassLayout(spans)
+        rows, ends, lengths, positions = laid.rows, laid.ends, laid.lengths, laid.positions
         slots = torch.from_numpy(np.concatenate([self._slots(s, block_table) for s in spans]))
         self._propose(
             num_speculative_tokens=0,
@@ -135,8 +131,8 @@ class Backlog:
             token_indices_to_sample=None,
             sampling_metadata=None,
             common_attn_metadata=CommonAttentionMetadata(
-                query_start_loc=offsets,
-                query_start_loc_cpu=offsets.clone(),
+                query_start_loc=laid.offsets,
+                query_start_loc_cpu=laid.offsets.clone(),
                 seq_lens=ends,
                 seq_lens_cpu_upper_bound=ends.clone(),
                 num_reqs=len(spans),

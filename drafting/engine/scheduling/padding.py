@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from drafting.engine.graphs.plan import Graphs
-from drafting.engine.versions import release
+from drafting.engine.versions import uses_v2_runner
 from drafting.sources import NO_TOKEN
 
 
@@ -23,9 +23,8 @@ class Padding:
         speculation = config.speculative_config
         if not speculation or speculation.enable_adaptive_verification:
             return None
-        on_v2 = not release().has_v1_runner or config.use_v2_model_runner
         ours = config.parallel_config.worker_cls.startswith("drafting.")
-        return cls(config) if on_v2 and ours else None
+        return cls(config) if uses_v2_runner(config) and ours else None
 
     def refill(self, requests: Mapping[str, Any], given: Any) -> None:
         """Pad the drafts that grammars have cut to the length that they were `given` with."""

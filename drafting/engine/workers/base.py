@@ -9,10 +9,9 @@ from drafting.engine.patches.apply import override
 from drafting.engine.patches.draft_order import DRAFT_ORDER
 from drafting.engine.patches.named_logprobs import NAMED_LOGPROBS, NAMED_LOGPROBS_WIDTH
 from drafting.engine.sourcing import Sourcing
-from drafting.engine.versions import release
+from drafting.engine.versions import release, uses_v2_runner
 from drafting.engine.workers.widening import widening
-
-NO_DRAFT = -1
+from drafting.sources import NO_TOKEN
 
 
 class OutsideDraftWorker(Worker):
@@ -24,7 +23,7 @@ class OutsideDraftWorker(Worker):
 
     @property
     def on_v1(self) -> bool:
-        return release().has_v1_runner and not self.use_v2_model_runner
+        return not uses_v2_runner(self)
 
     def init_device(self) -> None:
         sourcing = self._sourcing = Sourcing.of(self.vllm_config)
@@ -135,8 +134,8 @@ class OutsideDraftWorker(Worker):
 
 def _row(draft: list[int], width: int) -> list[int]:
     """The target embeds a draft's padding too, which `workers/padding.py` then rejects."""
-    tokens = [max(token, 0) for token in draft] if NO_DRAFT in draft else draft
-    return tokens + [NO_DRAFT] * (width - len(draft))
+    tokens = [max(token, 0) for token in draft] if NO_TOKEN in draft else draft
+    return tokens + [NO_TOKEN] * (width - len(draft))
 
 
 def _empty_drafts(_k: int, sampled: list[Any], *_: Any, **__: Any) -> list[list[int]]:

@@ -55,6 +55,12 @@ def paceline(*words, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=HANG_SECONDS, **options)
 
 
+def polling_threads(process):
+    """How many of a process's threads poll Gloo's sockets."""
+    names = [path.read_text() for path in Path(f"/proc/{process.pid}/task").glob("*/comm")]
+    return names.count("gloo_tcp_loop\n")
+
+
 class Server:
     def __init__(self, command, folder, port, env=None):
         self.url = f"http://127.0.0.1:{port}"

@@ -15,7 +15,14 @@ import pytest
 
 from serve.bench.ports import free_port
 from serve.bench.results import read_results
-from tests.servers import FROZEN_ENGINE_SECONDS, ROOT, eventually, paceline, serving
+from tests.servers import (
+    FROZEN_ENGINE_SECONDS,
+    ROOT,
+    eventually,
+    paceline,
+    polling_threads,
+    serving,
+)
 from tests.tiny import args_for
 
 PROMPT, TOKENS = "Tell me a story.", 1500
@@ -290,6 +297,10 @@ def test_killing_the_autotuner_loses_nothing(server, plain_text):
     assert (after["autotuner"], after["pinned"]) == ("tuning", 2)
     assert after["tuners"]["cpu"]["steps"] < before["tuners"]["cpu"]["steps"]
     assert len(after["tuners"]["cpu"]["predictions"]) == 3
+
+
+def test_an_engines_gloo_groups_share_one_polling_thread(server):
+    assert list(map(polling_threads, server.engines())) == [1]
 
 
 def test_health_fails_while_the_engine_is_frozen(server):

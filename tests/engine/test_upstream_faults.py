@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import ray
 import torch
+from psutil import Process
 from vllm import envs
 from vllm.compilation.decorators import support_torch_compile
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -21,6 +22,7 @@ from vllm.v1.executor.ray_utils import initialize_ray_cluster
 from drafting.engine.patches.lora import EMBEDDING
 from drafting.engine.versions import vllm_release
 from tests.engine.test_patches import PATCHES
+from tests.servers import eventually, polling_threads
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +63,14 @@ def test_a_models_class_is_inspected_in_a_new_process_even_on_a_cpu(monkeypatch)
     monkeypatch.setattr(registry, "_SUBPROCESS_COMMAND", ["sh", "-c", "echo started >&2; exit 1"])
     with pytest.raises(RuntimeError, match="started"):
         registry._run_in_subprocess(os.getpid)
+
+
+def test_each_gloo_group_has_a_polling_thread(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    gloo, store, here = torch.distributed.ProcessGroupGloo, torch.distributed.HashStore, Process()
+    before = polling_threads(here)
+    groups = [gloo(store(), 0, 1) for _ in range(3)]
+    eventually(lambda: polling_threads(here) >= before + len(groups), 60)
 
 
 @support_torch_compile

@@ -21,6 +21,7 @@ from drafting.engine.patches.gated_delta_net import (
     ONE_TOKEN_PROMPTS,
     SHORT_DRAFTS,
 )
+from drafting.engine.patches.idle_groups import ONE_POLLING_THREAD
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.workers.base import OutsideDraftWorker
 from drafting.engine.workers.deferred import DeferredDrafter, Drafted
@@ -31,6 +32,11 @@ logger = init_logger("vllm.paceline")
 
 class CpuWorker(OutsideDraftWorker, CPUWorker):
     _deferred: DeferredDrafter | None = None
+
+    def init_device(self) -> None:
+        alone = self.parallel_config.world_size_across_dp == 1
+        with ONE_POLLING_THREAD.applied() if alone else nullcontext():
+            super().init_device()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         REUSE_COMPILED.apply()

@@ -16,6 +16,9 @@ LOCAL_ENVIRONMENT = QUIET_RAY | {
 }
 """Ray reads these as it is imported, so they must be set before."""
 
+EQUAL_PRIORITY = {"RAY_worker_niceness": "0"}
+"""At Ray's 15, a busy program leaves a worker 3% of a core, and a proxy cannot start in time."""
+
 CHECKED = "PACELINE_CONFIG_CHECKED"
 """Set by `paceline run` for the Ray that it starts, which then need not check again."""
 

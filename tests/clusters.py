@@ -14,7 +14,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 from cluster.ray_internals import serve_details
-from drafting.environment import CHECKED
+from drafting.environment import CHECKED, EQUAL_PRIORITY
 from tests.servers import HANG_SECONDS, ROOT
 
 _SMALL = {"object_store_memory": 100 << 20}
@@ -55,7 +55,7 @@ class Nodes:
 
 @contextlib.contextmanager
 def ray_cluster():
-    with patch.dict(os.environ, {"PYTHONPATH": str(ROOT), CHECKED: "1"}):
+    with patch.dict(os.environ, EQUAL_PRIORITY | {"PYTHONPATH": str(ROOT), CHECKED: "1"}):
         nodes = Nodes()
         try:
             ray.init(nodes.address, namespace="serve", log_to_driver=False)

@@ -17,6 +17,7 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from drafting.environment import EQUAL_PRIORITY
 from serve.bench.ports import free_port
 from serve.http.client import answers
 
@@ -212,6 +213,7 @@ def serving(folder, args, launcher="paceline", env=None, wait=True, **app):
     config = write_config(folder, args, port, **app)
     # Otherwise `serve run` joins whichever cluster is running on this machine.
     own_cluster = ["--address", "local"] if launcher == "serve" else []
+    env = EQUAL_PRIORITY | (env or {}) if own_cluster else env  # `paceline run` sets it itself
     server = Server([BIN / launcher, "run", *own_cluster, config], folder, port, env)
     try:
         if wait:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from drafting.environment import KEEP_ENVIRONMENT, OWNER, WATCH_PROXIES
+from drafting.environment import EQUAL_PRIORITY, KEEP_ENVIRONMENT, OWNER, WATCH_PROXIES
 
 _OBJECT_STORE_BYTES = 256 << 20  # only small messages pass through it
 # One node has nobody to keep up to date, and on a CPU each wake-up of Ray's stalls the model.
@@ -33,7 +33,7 @@ def local_ray(show_logs: bool) -> Iterator[Path]:
 
     if not is_single_machine():
         raise RuntimeError("Ray was imported before LOCAL_ENVIRONMENT was set")
-    os.environ.update(WATCH_PROXIES | os.environ)
+    os.environ.update(EQUAL_PRIORITY | WATCH_PROXIES | os.environ)
     with leaving_no_process():
         session = init_bare(
             _LEISURELY,

@@ -60,7 +60,7 @@ def test_a_fleet_with_a_useless_drafter_from_start_to_ctrl_c(models, tmp_path, p
                         assert not address or address.ip.endswith(("127.0.0.1", "::1")), process
 
         engines = server.engines()
-        assert len(engines) == 2
+        assert [engine.nice() for engine in engines] == [os.nice(0)] * 2
         if len(usable_cores()) <= 8:  # then no thread is bound, least of all both to one core
             assert all(set(e.cpu_affinity()) == os.sched_getaffinity(0) for e in engines)
         eventually(lambda: "runs in float32, because the config says so" in server.log)

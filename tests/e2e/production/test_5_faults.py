@@ -103,6 +103,7 @@ def test_an_engine_that_is_starved_of_cpu_is_kept(server, plain_text):
         for thread in engine.threads():
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(thread.id, cores)
+                os.setpriority(os.PRIO_PROCESS, thread.id, 15)  # as on a cluster's nodes
 
     server.pin(0)
     stream = server.complete("Hi", 1500, stream=True)

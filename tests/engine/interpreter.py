@@ -39,3 +39,26 @@ def interpret_triton():
         return splat(builder, shape, TensorHandle(scalar.data, tl.int1) if is_bool else scalar)
 
     InterpreterBuilder.create_splat = typed_splat
+    patch_once_a_launch()
+
+
+def patch_once_a_launch():
+    """The interpreter patches Triton's language anew whenever one kernel function calls another,
+    which takes over half of its time. A module's patches hold until the launch ends."""
+    from triton.runtime import interpreter
+
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        module = id(function.__globals__)
+        if module not in scopes:
+            scopes[module] = patch(function)
+        return scopes[module]
+
+    def launch_and_forget(executor, /, *args, **kwargs):
+        try:
+            return launch(executor, *args, **kwargs)
+        finally:
+            scopes.clear()
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_and_forget

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -32,7 +33,10 @@ FROZEN_ENGINE_SECONDS = 30
 
 def samples(http):
     text = http.get("/metrics").raise_for_status().text
-    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    found = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    series = Counter((sample.name, frozenset(sample.labels.items())) for sample in found)
+    assert [name for (name, _), times in series.items() if times > 1] == []
+    return found
 
 
 def eventually(condition, seconds=HANG_SECONDS, every=0.2):

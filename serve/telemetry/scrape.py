@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,7 +26,8 @@ def publish(collector: Collector) -> None:
 
 def own_metrics(_replica: Any = None) -> list[Metric]:
     """None while the replica is starting."""
-    families = list(REGISTRY.collect()) if _labels else []
+    # Copies, since a collector may hand the same family to every scrape.
+    families = [copy.copy(family) for family in REGISTRY.collect()] if _labels else []
     for family in families:
         family.samples = [s._replace(labels=s.labels | _labels) for s in family.samples]
     return families

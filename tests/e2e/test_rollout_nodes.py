@@ -22,15 +22,17 @@ def chat(models, tmp_path):
 
 def test_a_lost_node_fails_only_its_own_requests_and_its_replica_returns(chat, plain_text):
     def in_flight():
+        assert not any(stream.done() for stream in streams), "a stream ended before the fault"
         found = (s for s in samples(chat.http) if s.name == "vllm:num_requests_running")
         counts = {sample.labels["replica"]: int(sample.value) for sample in found}
         return sum(counts.values()) == len(streams) and counts
 
-    victim, expected, streams = replicas()[0], plain_text("abc", 900), []
-    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+    victim, expected, streams = replicas()[0], plain_text("abc", 2000), []
+    # At K=0 a stream takes a step for each token, and so outlasts the scrapes that find it.
+    with chat.pinned(0), concurrent.futures.ThreadPoolExecutor(6) as pool:
         # Serve routes a burst by the queues from before it, so all six could meet on one replica.
         for wave in (1, 1, 4):
-            streams += [pool.submit(stream_text, chat.http, "abc", 900) for _ in range(wave)]
+            streams += [pool.submit(stream_text, chat.http, "abc", 2000) for _ in range(wave)]
             on_victim = eventually(in_flight)[victim["replica_id"]]
         chat.nodes.kill(chat.nodes.by_id(victim["node_id"]))
         finished = [stream.result() for stream in streams if not stream.exception()]

@@ -17,6 +17,11 @@ def whole_number(value: object, default: int) -> int:
     return (int(float(written[1]) * _UNITS[written[2]]) if written else 0) or default
 
 
+def is_commit(revision: object) -> bool:
+    """As opposed to a branch or a tag, which may move."""
+    return isinstance(revision, str) and bool(re.fullmatch(r"[0-9a-f]{40}", revision))
+
+
 @dataclass(frozen=True)
 class Speculation:
     method: str

@@ -68,7 +68,7 @@ def roll_back(changes: Sequence[Change], outer: Document, say: Say) -> None:
     def restore(surge: bool) -> None:
         deploy(whole_config({change.name: change.going_back(surge) for change in changes}, outer))
 
-    watches = [_watch(replace(c, judged=False), c.previous) for c in changes if c.previous]
+    watches = [_watch(replace(c, judged=False), c.restored) for c in changes if c.restored]
     restore(surge=True)
     way_back, poll = WayBack(time.monotonic()), _Poller(say)
     while watches:
@@ -80,7 +80,7 @@ def roll_back(changes: Sequence[Change], outer: Document, say: Say) -> None:
                 watches.remove(watch)
         if way_back.drops_surge([progress for _, progress in polled], now):
             restore(surge=False)
-    deploy(whole_config({change.name: change.previous for change in changes}, outer))
+    deploy(whole_config({change.name: change.restored for change in changes}, outer))
 
 
 def whole_config(documents: Mapping[str, Document | None], outer: Document) -> ServeDeploySchema:

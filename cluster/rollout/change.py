@@ -25,6 +25,14 @@ class Change:
     """Replicas on a CPU slow each other down as they start."""
     way_forward: Options = field(default_factory=dict)
     way_back: Options = field(default_factory=dict)
+    restoring_args: dict[str, Any] | None = None
+    """In place of the previous ones, if those name a branch that has since moved."""
+
+    @property
+    def restored(self) -> Document | None:
+        if self.previous and self.restoring_args:
+            return self.previous | {"args": self.restoring_args}
+        return self.previous
 
     def going_forward(self) -> Document:
         return with_options(self.new, self.way_forward)
@@ -33,7 +41,7 @@ class Change:
         """The way back surges as the way forward did, whatever the previous config says."""
         overruled = {} if surge else {"max_surge_percent": 0}
         options = {name: {**own, **overruled} for name, own in self.way_back.items()}
-        return self.previous and with_options(self.previous, options)
+        return self.restored and with_options(self.restored, options)
 
 
 def with_options(document: Document, options: Options) -> Document:

@@ -13,7 +13,15 @@ from cluster.rollout.verdict import LEAST_ROUNDS, poor_acceptance, poor_latency,
 from drafting.errors import PacelineError
 from drafting.fleet.windows import Evidence
 
-_PLACEMENT_KEYS = ("ray_actor_options", "placement_group_bundles", "max_replicas_per_node")
+_RESTARTING_KEYS = (
+    "ray_actor_options",
+    "placement_group_bundles",
+    "placement_group_strategy",
+    "placement_group_bundle_label_selector",
+    "max_replicas_per_node",
+    "gang_scheduling_config",
+)
+"""The options of a deployment that Ray's `DeploymentVersion.requires_actor_restart` compares."""
 _BASELINE_WAIT_SECONDS = 15.0
 _UNPLACED_SECONDS = 30.0
 
@@ -37,10 +45,12 @@ def still_under_way(
     return {name: entry for name, entry in entries.items() if counts(name, entry)}
 
 
-def restarts_engines(live: Document | None, new: Document, same_release: bool) -> bool:
-    def placement(document: Document) -> dict[tuple[str, str], Any]:
-        deployments = document.get("deployments") or []
-        return {(d["name"], k): d[k] for d in deployments for k in _PLACEMENT_KEYS if d.get(k)}
+def restarts_engines(
+    live: Document | None, new: Document, same_release: bool, deployment: str = "Target"
+) -> bool:
+    def placement(document: Document) -> dict[str, Any]:
+        own = (d for d in document.get("deployments") or [] if d["name"] == deployment)
+        return {k: d[k] for d in own for k in _RESTARTING_KEYS if d.get(k) is not None}
 
     return not live or not same_release or placement(live) != placement(new)
 
@@ -103,6 +113,7 @@ class Watch:
         )
         self.began = self._moved_at = now
         self._settled_at: float | None = None
+        self._is_settled = False
         self._replicas: tuple[Replicas, ...] | None = None
         self._starting_since: dict[str, float] = {}
 
@@ -110,6 +121,7 @@ class Watch:
         """Why its replicas have failed to come up, if they have."""
         if progress.replicas != self._replicas:
             self._replicas, self._moved_at = progress.replicas, now
+        self._is_settled = progress.settled
         if progress.settled and self._settled_at is None:
             self._settled_at = now
         self._starting_since = {r: self._starting_since.get(r, now) for r in progress.starting}
@@ -120,14 +132,15 @@ class Watch:
         if now - min(self._starting_since.values(), default=now) > limit:
             what = "found no room" if progress.unplaced else "was not ready"
             return f"a replica {what} by its deadline, rollout.deadline_s ({limit:g} s)"
-        if self._settled_at is None and now - self._moved_at > limit + self.change.drain_s:
+        if not progress.settled and now - self._moved_at > limit + self.change.drain_s:
             return progress.failure or f"nothing has moved for {now - self._moved_at:.0f} s"
         return None
 
     def finished(self, now: float) -> bool:
-        """It has settled and, if it is judged, been observed for long enough."""
+        """It is ready now and, if it is judged, has been observed for long enough."""
         needed = self.change.standard.observe_s if self.change.judged else 0
-        return self._settled_at is not None and now - self._settled_at >= needed
+        observed = self._settled_at is not None and now - self._settled_at >= needed
+        return observed and self._is_settled
 
     def windows(self, now: float) -> Windows:
         overall, observe_s = now - self.began, self.change.standard.observe_s

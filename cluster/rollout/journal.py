@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from drafting.fleet.windows import Evidence
 
@@ -13,11 +13,20 @@ class Entry(BaseModel):
     release: str
     """The code version that was applied in its place."""
     baseline: Evidence = Evidence()
+    restoring_args: dict[str, Any] | None = None
+    """For `previous`, with the commits that it ran."""
+
+    @model_serializer(mode="wrap")
+    def _as_given(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """What version 2 added is left out while it is unset, so version 1 is stored as it was."""
+        fields = serialize(self)
+        fields["baseline"] = {k: v for k, v in fields["baseline"].items() if v is not None}
+        return {k: v for k, v in fields.items() if v is not None or k == "previous"}
 
 
 class Journal(BaseModel):
     format: Literal["paceline-rollout"] = "paceline-rollout"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     job: str
     """The Ray job of the command that follows it."""
     apps: dict[str, Entry] = {}

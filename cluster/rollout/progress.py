@@ -34,7 +34,7 @@ class Replicas:
 class Progress:
     replicas: tuple[Replicas, ...] = ()
     settled: bool = False
-    """Every replica is of the config that was applied."""
+    """Every replica is of the config that was applied, and they are ready."""
     starting: frozenset[str] = frozenset()
     """Replicas' ids."""
     unplaced: bool = False
@@ -45,6 +45,10 @@ class Progress:
     @property
     def draining(self) -> bool:
         return any(counted.draining for counted in self.replicas)
+
+    @property
+    def serves(self) -> bool:
+        return any(r.ready + r.old for r in self.replicas if r.deployment == "Target")
 
     def describe(self) -> str:
         counts = "; ".join(counted.describe() for counted in self.replicas)
@@ -58,13 +62,24 @@ def progress_of(app: dict[str, Any] | None, outgoing: Mapping[str, str | None]) 
     deployments = app["deployments"]
     replicas = [replica for d in deployments.values() for replica in d["replicas"]]
     starting = [replica for replica in replicas if replica["state"] == "STARTING"]
+    running = app["status"] == "RUNNING" and bool(deployments)
     return Progress(
         replicas=tuple(_count(name, d) for name, d in sorted(deployments.items(), reverse=True)),
-        settled=app["status"] == "RUNNING" and not any(map(_old_replicas, deployments.values())),
+        settled=running and all(map(_is_ready, deployments.values())),
         starting=frozenset(replica["replica_id"] for replica in starting),
         unplaced=any(not replica.get("node_id") for replica in starting),
         failure=_failure(app, outgoing),
     )
+
+
+def _is_ready(deployment: dict[str, Any]) -> bool:
+    """Serve calls an application RUNNING while it autoscales, even with no replica left. Replicas
+    beyond the least of a range may wait for room for ever."""
+    needed = deployment["target_num_replicas"]
+    if scaling := (deployment.get("deployment_config") or {}).get("autoscaling_config"):
+        needed = min(needed, max(scaling.get("min_replicas", 1), 1))
+    ready = deployment["num_running_replicas_at_target_version"]
+    return ready >= needed and not _old_replicas(deployment)
 
 
 def _old_replicas(deployment: dict[str, Any]) -> list[dict[str, Any]]:

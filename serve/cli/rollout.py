@@ -1,6 +1,9 @@
 """`paceline rollout`."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 from ray.serve.schema import ServeDeploySchema
@@ -16,13 +19,15 @@ from serve.cli.shared.live_cluster import LiveCluster, look_over
 from serve.cli.shared.output import complain, print_faults, say
 from serve.config.deployed import changes
 from serve.config.file import ConfigFile
-from serve.config.rollout_plan import RolloutPlan, plan_rollout
+from serve.config.release_revisions import resolve_release
+from serve.config.rollout_plan import AppPlan, RolloutPlan, plan_rollout
 
 _MANAGED = (
     "a RayService manages this cluster, and would undo a rollout. Upgrade it with `paceline render "
     "CONFIG --image IMAGE | kubectl apply -f -`, and roll back by applying the previous manifest. "
     "See docs/cluster.md."
 )
+_NOT_READY = "This config replaces no replica, so the rollout waits for those that are missing."
 
 
 def rollout(path: Path, address: str, dry_run: bool, allow_downtime: bool, offline: bool) -> None:
@@ -35,7 +40,8 @@ def rollout(path: Path, address: str, dry_run: bool, allow_downtime: bool, offli
         print_faults(cluster.faults)
         interrupted = read_journal()
         entries = interrupted.apps if interrupted else {}
-        plan = plan_rollout(file, cluster.details, cluster.survey, entries, allow_downtime)
+        file, back = _with_commits(file, cluster, offline)
+        plan = plan_rollout(file, cluster.details, cluster.survey, entries, allow_downtime, back)
         _show(plan)
         schema = _among_the_rest(plan)
         _mention_the_rest(file, cluster)
@@ -49,6 +55,19 @@ def rollout(path: Path, address: str, dry_run: bool, allow_downtime: bool, offli
     if reason:
         raise PacelineError(f"rolled back. {reason}")
     return say("Rolled out.")
+
+
+def _with_commits(
+    file: ConfigFile, cluster: LiveCluster, offline: bool
+) -> tuple[ConfigFile, dict[str, dict[str, Any] | None]]:
+    """Also, by application, the args that would restore the running weights."""
+    live = cluster.details["applications"]
+    found = [
+        resolve_release(app, live.get(app.name), offline, lambda fault: print_faults([fault]))
+        for app in file.apps
+    ]
+    restoring_args = {each.app.name: each.restoring_args for each in found}
+    return replace(file, apps=[each.app for each in found]), restoring_args
 
 
 def _measure(plan: RolloutPlan) -> Journal:
@@ -86,9 +105,21 @@ def _show(plan: RolloutPlan) -> None:
             say(f"{app.name}: taking up an interrupted rollout")
         lines = list(changes(old, app)) if old else [f"new, serving {app.config.served_name}"]
         lines += [surge_plan.describe() for surge_plan in planned.surge_plans]
+        lines += _overruled(planned)
+        if planned.unready and not planned.resumed:
+            lines.append(f"It is not ready now: {planned.unready}")
         if not planned.restarts and not planned.resumed:
-            lines.append("No engine restarts.")
+            lines.append(_NOT_READY if planned.unready else "No engine restarts.")
         say("\n  ".join([f"{app.name}:", *lines]))
+
+
+def _overruled(planned: AppPlan) -> Iterator[str]:
+    given = {d["name"]: d for d in planned.app.document.get("deployments") or []}
+    for surge_plan in (surge_plan for surge_plan in planned.surge_plans if surge_plan.running):
+        name = surge_plan.demand.key.title()
+        for key, value in surge_plan.options().items():
+            if given.get(name, {}).get(key, value) != value:
+                yield f"deployments.{name}.{key}: this rollout uses {value}, to suit the room."
 
 
 def _among_the_rest(plan: RolloutPlan) -> ServeDeploySchema:

@@ -8,18 +8,17 @@ from typing import Any
 from cluster.live.inventory import Survey, deployed_configs
 from cluster.placement.capacity import Demand, NoRoomError, lay_out
 from cluster.ray_internals import release_of, same_release
-from cluster.rollout.change import Change, Document, Options
+from cluster.rollout.change import Change, Document
 from cluster.rollout.decide import refuse_downtime, restarts_engines, still_under_way
 from cluster.rollout.journal import Entry
+from cluster.rollout.progress import progress_of
 from cluster.rollout.surge import SurgePlan, plan_surges
 from cluster.rollout.verdict import Standard
 from drafting.errors import PacelineError
 from drafting.fleet.windows import Evidence
 from serve.config import RolloutConfig
-from serve.config.deployed import as_deployed
+from serve.config.deployed import SURGE_KEYS, as_deployed
 from serve.config.file import App, ConfigFile, live_app
-
-_SURGE_KEYS = ("max_surge_percent", "rolling_update_percentage")
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,8 @@ class AppPlan:
     restarts: bool
     resumed: bool
     """From an interrupted rollout."""
+    unready: str | None = None
+    """How its replicas stand, if it is deployed and they are not all ready."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ def plan_rollout(
     survey: Survey,
     interrupted: Mapping[str, Entry],
     allow_downtime: bool,
+    restoring_args: Mapping[str, dict[str, Any] | None] | None = None,
 ) -> RolloutPlan:
     """`details` are Serve's. Raises if the rollout would not fit, or could not be undone."""
     live = deployed_configs(details)
@@ -64,16 +66,14 @@ def plan_rollout(
     running = [name for name, app in details["applications"].items() if app["status"] == "RUNNING"]
     resumed = still_under_way(interrupted, _releases(live), running, _releases(ours))
     previous = {n: resumed[n].previous if n in resumed else live.get(n) for n in new}
-    restarting = {
-        name
-        for name, document in ours.items()
-        if restarts_engines(live.get(name), document, same_release(live.get(name), document))
-    }
+    restoring = dict(restoring_args or {}) | {n: e.restoring_args for n, e in resumed.items()}
 
     starting = [_as_it_starts(demand, details) for demand in file.demands()]
     lay_out(starting, survey.nodes)
-    replaced = [demand for demand in starting if demand.app in restarting]
-    surge_plans = plan_surges(survey.floor.copy(), replaced, survey.running)
+    replaced = [d for d in starting if _restarts(d, live.get(d.app), ours[d.app])]
+    staying = {(d.app, d.key) for d in starting if d not in replaced}
+    going = [s for s in survey.running if (s[0].demand.app, s[0].demand.key) not in staying]
+    surge_plans = plan_surges(survey.floor.copy(), replaced, going)
     if not allow_downtime:
         refuse_downtime(surge_plans)
     for name in new:
@@ -86,14 +86,16 @@ def plan_rollout(
     apps = {
         app.name: AppPlan(
             app,
-            old=live_app(previous[app.name]),
+            old=_as_it_runs(previous[app.name], restoring.get(app.name)),
             surge_plans=[plan for plan in surge_plans if plan.demand.app == app.name],
-            restarts=app.name in restarting,
+            restarts=any(demand.app == app.name for demand in replaced),
             resumed=app.name in resumed,
+            unready=_unready(details["applications"].get(app.name)),
         )
         for app in file.apps
     }
     changes = [_change(n, new[n], previous[n], live.get(n, {}), apps.get(n)) for n in new]
+    changes = [replace(change, restoring_args=restoring.get(change.name)) for change in changes]
     entries = resumed | {change.name: _entry(change, resumed) for change in changes}
     unmeasured = [
         change
@@ -107,6 +109,20 @@ def plan_rollout(
 
 def _releases(documents: Mapping[str, Document]) -> dict[str, str]:
     return {name: release_of(document) for name, document in documents.items()}
+
+
+def _restarts(demand: Demand, live: Document | None, new: Document) -> bool:
+    return restarts_engines(live, new, same_release(live, new), demand.key.title())
+
+
+def _as_it_runs(document: Document | None, args: dict[str, Any] | None) -> App | None:
+    return live_app(document | {"args": args} if document and args else document)
+
+
+def _unready(app: dict[str, Any] | None) -> str | None:
+    if not app or (progress := progress_of(app, {})).settled:
+        return None
+    return progress.failure or progress.describe()
 
 
 def _as_it_starts(demand: Demand, details: dict[str, Any]) -> Demand:
@@ -133,7 +149,8 @@ def _change(
     if not plan:
         return change
     planned = {t.demand.key.title(): t.options() for t in plan.surge_plans if t.running}
-    options = planned if plan.restarts else _options_in_force(live)
+    options = _options_in_force(live, new) | planned
+    options = {name: own for name, own in options.items() if own}
     # Ray refuses options for a deployment that a config does not have.
     in_both = [demand.key.title() for demand in (plan.old.demands() if plan.old else ())]
     return replace(
@@ -145,11 +162,21 @@ def _change(
     )
 
 
-def _options_in_force(live: Document) -> Options:
-    deployments = live.get("deployments") or []
-    return {d["name"]: {k: d[k] for k in _SURGE_KEYS if k in d} for d in deployments}
+def _options_in_force(live: Document, new: Document) -> dict[str, dict[str, float]]:
+    """Those that an earlier rollout has set, and the new config does not."""
+    given = {deployment["name"]: deployment for deployment in new["deployments"]}
+    return {
+        d["name"]: {k: d[k] for k in SURGE_KEYS if k in d and k not in given[d["name"]]}
+        for d in live.get("deployments") or []
+        if d["name"] in given
+    }
 
 
 def _entry(change: Change, resumed: Mapping[str, Entry]) -> Entry:
     baseline = resumed[change.name].baseline if change.name in resumed else Evidence()
-    return Entry(previous=change.previous, release=release_of(change.new), baseline=baseline)
+    return Entry(
+        previous=change.previous,
+        release=release_of(change.new),
+        baseline=baseline,
+        restoring_args=change.restoring_args,
+    )

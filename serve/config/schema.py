@@ -128,6 +128,7 @@ class Config(Section):
         if not (drafter := self.drafter):
             return Settings()
         args = self.target.engine_args
+        own = drafter.engine_args if drafter.placement == "separate" else drafter.speculative_args
         return Settings(
             method=drafter.method,
             placement=drafter.placement,
@@ -148,5 +149,6 @@ class Config(Section):
                     for key in ("dtype", "quantization", "revision")
                     if key in args
                 },
+                **({"drafter_revision": str(own["revision"])} if own.get("revision") else {}),
             },
         )

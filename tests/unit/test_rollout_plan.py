@@ -8,6 +8,7 @@ from cluster.ray_internals import release_of
 from cluster.rollout.journal import Entry
 from drafting.errors import PacelineError
 from drafting.fleet.windows import Evidence
+from serve.cli.rollout import _show
 from serve.config.deployed import as_deployed
 from serve.config.file import live_app, read_sound_config
 from serve.config.rollout_plan import plan_rollout
@@ -24,15 +25,32 @@ def deployed(args):
 
 @pytest.fixture
 def plan(tmp_path):
-    def plan(new, live, gpus=8, interrupted=None, allow_downtime=False, status="RUNNING"):
+    def plan(
+        new,
+        live,
+        gpus=8,
+        interrupted=None,
+        allow_downtime=False,
+        status="RUNNING",
+        ready=True,
+        **app,
+    ):
         """On one node, where the config `live` runs."""
-        file = read_sound_config(write_config(tmp_path, new), load_ray=False)
+        file = read_sound_config(write_config(tmp_path, new, **app), load_ray=False)
         nodes = [Node("node", file.demands()[0].accelerator.ray_type, gpus)]
         floor, running, apps = Floor(nodes), [], {}
         if live:
             demands = live_app(live).demands()
             running = [seats for d in demands for seats in floor.seat(d, d.least)]
-            counts = {d.key.title(): {"target_num_replicas": d.least} for d in demands}
+            counts = {
+                d.key.title(): {
+                    "status": "HEALTHY",
+                    "target_num_replicas": d.least,
+                    "num_running_replicas_at_target_version": d.least if ready else 0,
+                    "replicas": [],
+                }
+                for d in demands
+            }
             apps["chat"] = {"status": status, "deployed_app_config": live, "deployments": counts}
         survey, entries = Survey(nodes, floor, running), interrupted or {}
         return plan_rollout(file, {"applications": apps}, survey, entries, allow_downtime)
@@ -102,3 +120,60 @@ def test_autoscaling_needs_room_only_for_the_replicas_that_run(plan):
 def test_an_application_without_a_config_to_go_back_to_is_refused(plan):
     with pytest.raises(PacelineError, match="chat is being deleted"):
         plan(args("new"), deployed(args()), status="DELETING")
+
+
+SEPARATE = {"method": "draft_model", "model": "d", "placement": "separate"}
+
+
+def shown(planned, capsys):
+    _show(planned)
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "line", "restarts"),
+    [
+        ({"max_replicas_per_node": 1}, "max_replicas_per_node: unset -> 1", True),
+        ({"max_ongoing_requests": 7}, "max_ongoing_requests: unset -> 7", False),
+        ({"health_check_period_s": 9}, "health_check_period_s: unset -> 9", False),
+        ({"max_surge_percent": 40}, "max_surge_percent: unset -> 40", False),
+        ({"logging_config": {"log_level": "DEBUG"}}, "logging_config.log_level: unset", False),
+        ({"gang_scheduling_config": {"gang_size": 1}}, "gang_scheduling_config.gang_size", True),
+        ({"request_router_config": {"initial_backoff_s": 1}}, "request_router_config.init", True),
+    ],
+)
+def test_a_change_under_deployments_is_listed_with_what_it_restarts(
+    plan, capsys, options, line, restarts
+):
+    planned = plan(args(), deployed(args()), deployments=[{"name": "Target", **options}])
+    output = shown(planned, capsys)
+    assert f"deployments.Target.{line}" in output
+    assert ("No engine restarts" not in output) == ("surges" in output) == restarts
+    assert planned.changes[0].judged == restarts
+
+
+def test_an_unchanged_config_lists_nothing_that_a_rollout_itself_has_set(plan, capsys):
+    for replicas in (2, {"min": 1, "max": 3}):
+        (first,) = plan(args("new", replicas), deployed(args("old", replicas))).changes
+        planned = plan(args("new", replicas), first.going_forward())
+        assert shown(planned, capsys) == "chat:\n  No engine restarts.\n"
+        assert planned.changes[0].going_forward() == first.going_forward()
+
+
+def test_a_surge_that_the_room_overrules_is_said_to_be(plan, capsys):
+    given = [{"name": "Target", "max_surge_percent": 40}]
+    planned = plan(args("new", 2), deployed(args("old", 2)), gpus=2, deployments=given)
+    assert "max_surge_percent: this rollout uses 0" in shown(planned, capsys)
+
+
+def test_a_change_to_the_drafters_alone_leaves_a_lone_target_up(plan):
+    config, given = args(drafter=SEPARATE), [{"name": "Drafter", "max_replicas_per_node": 1}]
+    (app,) = plan(config, deployed(config), gpus=2, deployments=given).apps
+    assert [surge_plan.demand.key for surge_plan in app.surge_plans] == ["drafter"]
+    assert app.restarts
+
+
+def test_an_application_that_is_down_is_said_to_be(plan, capsys):
+    output = shown(plan(args(replicas=2), deployed(args(replicas=2)), ready=False), capsys)
+    assert "not ready now: Target 0/2 ready" in output
+    assert "No engine restarts" not in output

@@ -3,11 +3,12 @@ CONFIG ?= config.yaml
 BIN := .venv/bin
 UV := $(BIN)/uv
 NEWEST := .venv/newest
+KUBE := .venv/kube
 ON_NEWEST := PYTHONPATH=$(CURDIR)/$(NEWEST):$(CURDIR) $(BIN)/pytest \
 	$(patsubst %,tests/engine/test_%.py,patches upstream_faults support arguments rocm gpu_path graphs ragged pause rewinding) tests/newest
 
 .PHONY: install serve test test-unit test-engine test-e2e test-newest-quick test-extended \
-	test-newest test-gpu lint replay load lock
+	test-newest test-kubernetes test-gpu lint replay load lock
 
 install: .venv/installed
 
@@ -54,6 +55,14 @@ test-extended: install
 
 test-newest: $(NEWEST)/installed
 	$(ON_NEWEST) -m ''
+
+$(KUBE)/installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(KUBE) --override-channels \
+		--channel conda-forge kubernetes-server kubernetes-client etcd redis-server
+	touch $@
+
+test-kubernetes: install $(KUBE)/installed
+	PATH="$(CURDIR)/$(KUBE)/bin:$$PATH" $(BIN)/pytest -m extended tests/e2e/kubernetes
 
 # In the environment that has the GPU's vLLM, into which it installs nothing.
 test-gpu: PYTHON = python3

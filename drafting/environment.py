@@ -35,25 +35,44 @@ WATCH_PROXIES = {"RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "cluster.ray_inter
 PACKING = "RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY"
 """Without it, small replicas are spread and break up free nodes."""
 
+COMPACTION_DELAY = "RAY_SERVE_NODE_COMPACTION_DELAY_S"
+NO_COMPACTION = {COMPACTION_DELAY: "inf"}
+"""Without it, packing moves running engines onto fewer nodes after five quiet minutes."""
+
 HAPROXY = "RAY_SERVE_ENABLE_HA_PROXY"
 HAPROXY_BINARY = "RAY_SERVE_HAPROXY_BINARY_PATH"
 WITH_HAPROXY = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
 
+# Kubernetes
 
-def pod_environment(models: str, drain_s: int) -> dict[str, str]:
-    """On Kubernetes, with downloads and compiled models under `models`."""
+EVERY_POD = {
+    **QUIET_RAY,
+    PACKING: "1",
+    **NO_COMPACTION,
+    **WATCH_PROXIES,
+    HAPROXY: "1",
+    **WITH_HAPROXY,
+    # Each cluster has a token of its own, which Prometheus cannot know. It guards all else.
+    "RAY_AUTH_SKIP_METRICS": "1",
+}
+
+
+def pod_environment(models: str, drain_s: int, keys_file: str | None = None) -> dict[str, str]:
+    """With downloads and compiled models under `models`."""
     return {
         "HF_HOME": f"{models}/huggingface",
         "VLLM_CACHE_ROOT": f"{models}/vllm",
-        **QUIET_RAY,
-        PACKING: "1",
-        **WATCH_PROXIES,
-        HAPROXY: "1",
-        **WITH_HAPROXY,
+        **EVERY_POD,
         # Each outlasts the one before: the replica, the proxy, the node, and the pod.
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(drain_s + 30),
         "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(drain_s + 45),
+        **({"PACELINE_KEYS_FILE": keys_file} if keys_file else {}),
     }
+
+
+def cpu_pod_environment(threads: int) -> dict[str, str]:
+    """A pod may see all its host's cores, so engines in two pods would bind to the same ones."""
+    return {BOUND_CORES: "nobind", AFFINITY: "none", **unbound_threads(threads)}
 
 
 # Engines

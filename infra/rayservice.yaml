@@ -59,6 +59,8 @@ spec:
         metadata:
           labels:
             paceline-rayservice: chat
+          annotations:
+            cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         spec:
           terminationGracePeriodSeconds: 375
           containers:
@@ -82,12 +84,16 @@ spec:
               value: '0'
             - name: RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY
               value: '1'
+            - name: RAY_SERVE_NODE_COMPACTION_DELAY_S
+              value: inf
             - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
               value: cluster.ray_internals:watch_proxies
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
             - name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD
               value: '0'
+            - name: RAY_AUTH_SKIP_METRICS
+              value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
               value: '330'
             - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
@@ -160,6 +166,16 @@ spec:
           - key: amd.com/gpu
             operator: Exists
             effect: NoSchedule
+          topologySpreadConstraints:
+          - maxSkew: 1
+            topologyKey: kubernetes.io/hostname
+            whenUnsatisfiable: ScheduleAnyway
+            labelSelector:
+              matchLabels:
+                paceline-rayservice: chat
+                ray.io/group: mi355x
+            matchLabelKeys:
+            - ray.io/cluster
           containers:
           - name: ray-worker
             image: paceline:rocm
@@ -177,12 +193,16 @@ spec:
               value: '0'
             - name: RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY
               value: '1'
+            - name: RAY_SERVE_NODE_COMPACTION_DELAY_S
+              value: inf
             - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
               value: cluster.ray_internals:watch_proxies
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
             - name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD
               value: '0'
+            - name: RAY_AUTH_SKIP_METRICS
+              value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
               value: '330'
             - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
@@ -274,3 +294,17 @@ spec:
     - namespaceSelector: {}
     ports:
     - port: 8080
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: chat-mi355x
+  labels:
+    paceline-rayservice: chat
+spec:
+  minAvailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      paceline-rayservice: chat
+      ray.io/group: mi355x

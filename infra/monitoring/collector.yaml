@@ -12,12 +12,15 @@ processors:
   batch: {}
 
 exporters:
-  otlp:
-    endpoint: ${env:TRACE_STORE} # such as http://jaeger:4317
+  otlp_grpc: # older Collectors call it otlp
+    endpoint: ${env:TRACE_STORE} # such as jaeger:4317
+    tls:
+      # It would use TLS even for an http:// endpoint. Set this to false for a store that has it.
+      insecure: ${env:TRACE_STORE_INSECURE:-true}
 
 service:
   pipelines:
     traces:
       receivers: [otlp]
       processors: [memory_limiter, batch]
-      exporters: [otlp]
+      exporters: [otlp_grpc]

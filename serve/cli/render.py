@@ -1,5 +1,6 @@
 """`paceline render`."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any
 import yaml
 
 from cluster.kuberay import SERVE_PORT, Group, Service, manifests
+from cluster.kuberay.upgrades import upgrade_warnings
 from cluster.placement.capacity import Demand, Node, nodes_needed
 from cluster.rollout.surge import SurgePlan, next_rollout
 from drafting.errors import PacelineError
@@ -16,9 +18,13 @@ from serve.cli.shared.output import complain
 from serve.config.deployed import as_deployed
 from serve.config.file import ConfigFile, read_sound_config
 from serve.config.schema_faults import mappings
+from serve.config.text_file import read_text
 
 _SERVICE_NAME = r"[a-z]([-a-z0-9]{0,45}[a-z0-9])?"  # KubeRay adds suffixes, up to 63 characters
 _LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+_OBJECT_NAME = rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*"
+_REDIS = r"(rediss?://)?([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}"
+_MAX_MANIFEST_MIB = 8
 _SECRET = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?|HEADERS)(_ID)?$", re.IGNORECASE)
 
 
@@ -31,6 +37,10 @@ class Choices:
     spare_nodes: int
     cache_claim: str | None
     in_place: bool
+    redis: str | None = None
+    keys_secret: str | None = None
+    previous: Path | None = None
+    """The manifest that this one replaces."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -49,13 +59,22 @@ def render(path: Path, choices: Choices) -> str:
     )
     _require("--name", name, _SERVICE_NAME, "at most 47 of a-z, 0-9 and -, a letter first")
     _require("--namespace", choices.namespace, _LABEL, "at most 63 of a-z, 0-9 and -")
-    _require("--cache-claim", choices.cache_claim, rf"{_LABEL}(\.{_LABEL})*", "a claim's name")
+    _require("--cache-claim", choices.cache_claim, _OBJECT_NAME, "a claim's name")
+    _require("--keys-secret", choices.keys_secret, _OBJECT_NAME, "a Secret's name")
     _require("--image", choices.image, r"[\w][\w./:@-]*", "such as registry.example/paceline:1")
+    if choices.redis is not None and not re.fullmatch(_REDIS, choices.redis, re.ASCII):
+        raise PacelineError(  # it may hold a password, so it is not quoted
+            "--redis takes HOST:PORT, or rediss://HOST:PORT for TLS; put the password in the "
+            f"Secret named {name}, as REDIS_PASSWORD"
+        )
+    previous = _ray_service_in(choices.previous) if choices.previous else None
     demands = file.demands()
     groups = list(_groups(demands, choices))
-    nodes = [Node("", g.accelerator.ray_type, g.gpus) for g in groups for _ in range(g.most)]
-    document = _serve_config(file, next_rollout(demands, nodes))
-    secrets = {"PACELINE_API_KEY": False, "PACELINE_ADMIN_KEY": True, "HF_TOKEN": True}
+    surge_plans = next_rollout(demands, _nodes(groups))
+    document = _serve_config(file, surge_plans)
+    secrets = {"PACELINE_API_KEY": True, "PACELINE_ADMIN_KEY": True, "HF_TOKEN": True}
+    if not choices.keys_secret:
+        secrets.update(PACELINE_API_KEY=False)
     for variable in _take_secrets(document):
         complain("warning", f"{variable} is left out; put it in the Secret named {name}")
         secrets[variable] = False
@@ -69,13 +88,66 @@ def render(path: Path, choices: Choices) -> str:
         secrets,
         choices.cache_claim,
         choices.in_place,
+        choices.redis,
+        choices.keys_secret,
     )
+    for warning in (
+        *_outages(surge_plans, demands, choices),
+        *_unsized(file),
+        *upgrade_warnings(service, previous),
+    ):
+        complain("warning", warning)
     return yaml.dump_all(manifests(service), Dumper=_Dumper, sort_keys=False, width=100)
 
 
 def _require(option: str, value: str | None, pattern: str, cure: str) -> None:
     if value is not None and not re.fullmatch(pattern, value, re.ASCII):
         raise PacelineError(f"{option} is {value!r}; use {cure}")
+
+
+def _ray_service_in(path: Path) -> dict[str, Any]:
+    try:
+        for found in yaml.safe_load_all(read_text(path, _MAX_MANIFEST_MIB)):
+            match found:
+                case {
+                    "kind": "RayService",
+                    "metadata": {"name": str()},
+                    "spec": {"rayClusterConfig": {"workerGroupSpecs": list(groups)}},
+                } if all(isinstance(group, dict) for group in groups):
+                    return dict(found)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        pass
+    raise PacelineError(f"--previous: {path} holds no RayService; give what `render` last printed")
+
+
+def _outages(
+    surge_plans: Sequence[SurgePlan], demands: Sequence[Demand], choices: Choices
+) -> Iterator[str]:
+    lone = [plan.demand.app for plan in surge_plans if plan.takes_all_down]
+    if not lone:
+        return
+
+    def suffice(spare: int) -> bool:
+        nodes = _nodes(list(_groups(demands, replace(choices, spare_nodes=spare))))
+        return not any(plan.takes_all_down for plan in next_rollout(demands, nodes))
+
+    spare = next(filter(suffice, itertools.count(choices.spare_nodes + 1)))
+    for app in lone:
+        yield (
+            f"{app} has a lone replica, which goes down when only its args change; "
+            f"pass --spare-nodes {spare}, or see docs/kubernetes.md"
+        )
+
+
+def _unsized(file: ConfigFile) -> Iterator[str]:
+    ours = {app.index for app in file.apps}
+    for index, app in mappings(file.document["applications"]):
+        actors = (d.get("ray_actor_options") or {} for _, d in mappings(app.get("deployments")))
+        if index not in ours and any(options.get("num_gpus") for options in actors):
+            yield (
+                f"{app.get('name', 'default')} asks for GPUs, but workers are sized for Paceline's "
+                "applications alone; make room with --spare-nodes"
+            )
 
 
 def _serve_config(file: ConfigFile, surge_plans: Sequence[SurgePlan]) -> dict[str, Any]:
@@ -86,12 +158,6 @@ def _serve_config(file: ConfigFile, surge_plans: Sequence[SurgePlan]) -> dict[st
             surge_plan = next(plan for plan in surge_plans if plan.demand == demand)
             for option, value in surge_plan.options().items():
                 deployment.setdefault(option, value)
-            if surge_plan.takes_all_down:
-                complain(
-                    "warning",
-                    f"{app.name} has a lone replica, which goes down when only its args change; "
-                    f"pass --spare-nodes {demand.stages}, or see docs/cluster.md",
-                )
     http = (file.document.get("http_options") or {}) | {"host": "0.0.0.0", "port": SERVE_PORT}
     return file.document | {
         "proxy_location": "EveryNode",
@@ -120,4 +186,10 @@ def _groups(demands: Sequence[Demand], choices: Choices) -> Iterator[Group]:
             else sum(demand.replicas for demand in some if demand.accelerator.is_cpu)
             for some in (least, demands)
         )
-        yield Group(kind, gpus, *(size + choices.spare_nodes for size in sizes))
+        fewest, most = (size + choices.spare_nodes for size in sizes)
+        workers = max((int(d.devices) for d in demands if d.accelerator.is_cpu), default=1)
+        yield Group(kind, gpus, fewest, most, max(1, workers))
+
+
+def _nodes(groups: Sequence[Group]) -> list[Node]:
+    return [Node("", g.accelerator.ray_type, g.gpus) for g in groups for _ in range(g.most)]

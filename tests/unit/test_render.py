@@ -34,7 +34,7 @@ def rendered():
     validator = jsonschema.Draft4Validator(strict(schema))
 
     def rendered(path, **choices):
-        service, policy = yaml.safe_load_all(render(path, replace(CHOICES, **choices)))
+        service, policy, *_ = yaml.safe_load_all(render(path, replace(CHOICES, **choices)))
         validator.validate(service)
         assert not validator.is_valid(service | {"spec": {"serveConfigV3": ""}})
         assert policy["kind"] == "NetworkPolicy"

@@ -2,12 +2,16 @@
 
 import logging
 import time
+from collections import Counter
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from drafting.engine.options import TALLY_HEADER
+from drafting.engine.patches.apply import override
 from drafting.engine.scheduling.request_tally import RequestTally
+
+logger = logging.getLogger("ray.serve")
 
 
 @dataclass
@@ -47,6 +51,68 @@ class Generation:
 
 generations: ContextVar[list[Generation] | None] = ContextVar("generations", default=None)
 """Set it to a list, and the generations that are started in that context are added to it."""
+
+
+@dataclass
+class Sender:
+    """A tenant, or with an empty name all other clients."""
+
+    name: str
+    tokens: Counter[str] = field(default_factory=Counter)
+    """The `prompt`, `cached` and `completion` tokens of its generations that have ended."""
+
+    def count(self, state: Any) -> None:
+        made = state.detokenizer.num_output_tokens() if state.detokenizer else 0
+        self.tokens["completion"] += made
+        # As in `usage`, the choices of one prompt count it once.
+        if state.request_index == 0 and (made or not state.is_prefilling):
+            self.tokens["prompt"] += state.prompt_len
+            self.tokens["cached"] += state.num_cached_tokens
+
+
+sender: ContextVar[Sender | None] = ContextVar("sender", default=None)
+"""Whose the generations are that are started in its context."""
+
+
+def count_senders_tokens(client: Any) -> None:
+    """Once, as a generation finishes or is aborted, even if that is after its HTTP request."""
+    processor = client.output_processor
+    unfinished: dict[str, tuple[Sender, Any]] = {}
+
+    def settle(request_id: str) -> None:
+        if entry := unfinished.pop(request_id, None):
+            try:
+                entry[0].count(entry[1])
+            except Exception:
+                logger.exception("Paceline could not count a tenant's tokens")
+
+    def adding(add_request: Any) -> Any:
+        def add(request: Any, *args: Any, **kwargs: Any) -> None:
+            add_request(request, *args, **kwargs)
+            state = processor.request_states.get(request.request_id)
+            if state and (current := sender.get()):
+                unfinished[request.request_id] = current, state
+
+        return add
+
+    def finishing(finish_request: Any) -> Any:
+        def finish(state: Any) -> None:
+            finish_request(state)
+            settle(state.request_id)
+
+        return finish
+
+    def aborting(abort_requests: Any) -> Any:
+        def abort(*args: Any, **kwargs: Any) -> Any:
+            for request_id in (aborted := abort_requests(*args, **kwargs)):
+                settle(request_id)
+            return aborted
+
+        return abort
+
+    override(processor, "add_request", adding)
+    override(processor, "_finish_request", finishing)
+    override(processor, "abort_requests", aborting)
 
 
 def follow(request: Any, state: Any) -> Generation:

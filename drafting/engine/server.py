@@ -22,7 +22,7 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from drafting.engine.arguments import Arguments
-from drafting.engine.generations import follow_generations
+from drafting.engine.generations import count_senders_tokens, follow_generations
 from drafting.engine.graphs.plan import limited_reach
 from drafting.engine.patches.capacity import refuse_what_does_not_fit
 from drafting.engine.patches.refusals import lift_refusals
@@ -32,7 +32,7 @@ from drafting.engine.sourcing import Sourcing
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.token_by_token import split_streams
 from drafting.engine.versions import cli_env_setup
-from drafting.engine.wishing import pass_on_wishes
+from drafting.engine.wishing import TakeTurn, keep_senders_apart, pass_on_wishes
 from drafting.errors import PacelineError
 from drafting.fleet.failures import cause_of
 from drafting.fleet.messages import SelfTest
@@ -95,6 +95,11 @@ class Engine:
         """Add an outermost middleware, outside even the handling of errors."""
         stack = self.app.middleware_stack or self.app.build_middleware_stack()
         self.app.middleware_stack = middleware(stack)
+
+    def serve_tenants(self, take_turn: TakeTurn | None) -> None:
+        """Turns need vLLM's `scheduling_policy: priority`, and replace the clients' priorities."""
+        keep_senders_apart(self.client, take_turn)
+        count_senders_tokens(self.client)
 
     @property
     def device_name(self) -> str:

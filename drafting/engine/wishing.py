@@ -1,12 +1,15 @@
 """Passes an HTTP request's wishes to the engine, and counts what came of its drafts."""
 
+import hashlib
+import json
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from drafting.engine.generations import follow
+from drafting.engine.generations import follow, sender
 from drafting.engine.patches.apply import override
 from drafting.engine.scheduling.wishes import Wishes
 from drafting.errors import PacelineError
@@ -58,6 +61,41 @@ def pass_on_wishes(client: Any) -> None:
         return add
 
     override(processor, "add_request", wishing)
+
+
+TakeTurn = Callable[[str, Callable[[], bool]], int]
+"""From a sender's name, and what tells whether its generation still waits, to a priority."""
+
+
+def salt_for(tenant: str, given: str | None) -> str | None:
+    """Other clients' salts are digested too, or they could send a tenant's as their own."""
+    if not tenant and not given:
+        return None
+    return hashlib.sha256(json.dumps([tenant, given or ""]).encode()).hexdigest()
+
+
+def keep_senders_apart(client: Any, take_turn: TakeTurn | None) -> None:
+    """Every route passes here, and the salt decides both the prefix cache and the history."""
+    processor = client.output_processor
+
+    def separating(add_request: Any) -> Any:
+        def add(request: Any, *args: Any, **kwargs: Any) -> None:
+            add_request(request, *args, **kwargs)
+            if not (current := sender.get()):
+                return
+            request.cache_salt = salt_for(current.name, request.cache_salt)
+            request_id = request.request_id
+
+            def is_waiting() -> bool:
+                state = processor.request_states.get(request_id)
+                return bool(state and state.is_prefilling)
+
+            if take_turn:
+                request.priority = take_turn(current.name, is_waiting)
+
+        return add
+
+    override(processor, "add_request", separating)
 
 
 async def tokenize_prediction(client: Any, text: str) -> bytes:

@@ -1,12 +1,14 @@
 """`paceline check`."""
 
+import os
 from pathlib import Path
 
 from drafting.errors import Fault, PacelineError
 from serve.cli.shared.output import print_faults, say
 from serve.config.file import ConfigFile, read_config_file
 from serve.config.preflight import drafting_faults, engine_faults, graph_census, parser_faults
-from serve.http.keys import ADMIN_KEY, API_KEY
+from serve.http.keys import ADMIN_KEY, API_KEY, Keys
+from serve.http.tenants import Tenants
 
 
 def check_file(path: Path, offline: bool = False, about_to_start: bool = False) -> ConfigFile:
@@ -30,6 +32,11 @@ def check_file(path: Path, offline: bool = False, about_to_start: bool = False) 
     if not about_to_start or any(fault.level == "error" for fault in faults):
         faults += _parser_faults(file)
     _report(path, faults)
+    for app in file.apps:
+        # A path in the config may be one on the cluster's nodes, unless they are to start here.
+        keys = Keys.read(os.environ | (app.env_vars if about_to_start else {}))
+        if keys.file:
+            Tenants(keys)
     return file
 
 

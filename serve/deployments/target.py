@@ -25,14 +25,18 @@ from serve.deployments.cpu_slots import claim_cpu_share
 from serve.deployments.health import StallDetector, Watchdog
 from serve.deployments.history_loop import share_history
 from serve.deployments.startup import starting
-from serve.http.admission import Admission, Traffic
+from serve.http.admission import Admission
 from serve.http.disconnects import StopWhenLeft
 from serve.http.keys import ADMIN_KEY, API_KEY, NO_KEY, VLLM_KEY, Keys, is_loopback
+from serve.http.own_metrics import OwnMetrics
 from serve.http.routes import add_routes
+from serve.http.tenants import Tenants
+from serve.http.traffic import Traffic
+from serve.http.turns import Turns
 from serve.http.wishes import HeedWishes
-from serve.telemetry.metrics import ReplicaMetrics
+from serve.telemetry.metrics import ReplicaMetrics, TenantMetrics
 from serve.telemetry.requests import TraceRequests, put_trace_ids_in_logs
-from serve.telemetry.scrape import publish
+from serve.telemetry.scrape import all_metrics, publish
 from serve.telemetry.tracing import start_tracing, stop_tracing
 
 if TYPE_CHECKING:
@@ -44,10 +48,10 @@ _SYNTHETIC = "synthetic acceptance gives wrong tokens on purpose; never serve us
 async def _take_keys() -> Keys:
     """Out of the environment, which vLLM hands on to its workers and may log."""
     keys = Keys.read(os.environ)
-    for name in (API_KEY, ADMIN_KEY, *([VLLM_KEY] if keys.api else [])):
+    for name in (API_KEY, ADMIN_KEY, *([VLLM_KEY] if keys.guard_every_route else [])):
         os.environ.pop(name, None)
     host = await asyncio.to_thread(proxy_host) or "localhost"
-    if not keys.api and not is_loopback(host):
+    if not keys.guard_every_route and not is_loopback(host):
         print(WARNING_PREFIX + NO_KEY.format(host=host), file=sys.stderr, flush=True)
     return keys
 
@@ -78,7 +82,15 @@ class Target:
     async def _start(self, user_config: Any) -> None:
         config = self._configured(user_config)
         spec, keys = _engine_spec(config, self._args), await _take_keys()
+        tenants = Tenants(keys) if keys.file else None
+        turns = Turns() if tenants and "scheduling_policy" not in spec.engine_args else None
+        if tenants:
+            self._following = asyncio.create_task(tenants.follow())
+        if turns:
+            spec = replace(spec, engine_args={**spec.engine_args, "scheduling_policy": "priority"})
         self._engine = await start_engine(spec, claim_cpu_share(config) if spec.on_cpu else None)
+        if tenants:
+            self._engine.serve_tenants(turns.take if turns else None)
         await self._engine.warm_up()
         # A benchmark may ask for made-up acceptance. What is rolled out never may.
         if spec.is_synthetic and user_config is None:
@@ -96,9 +108,9 @@ class Target:
 
         stalls = StallDetector(config.limits.max_step_s, spec.spans_nodes)
         self._watchdog = Watchdog(self._engine, self._loop, stalls)
-        self._open(config, keys, replica.id)
+        self._open(config, keys, tenants, replica.id)
 
-    def _open(self, config: Config, keys: Keys, name: str) -> None:
+    def _open(self, config: Config, keys: Keys, tenants: Tenants | None, name: str) -> None:
         engine, ailment = self._engine, self._watchdog.ailment
         limits = config.limits
         traffic = Traffic(
@@ -109,7 +121,10 @@ class Target:
         tokenize = partial(tokenize_prediction, engine.client)
         engine.wrap(lambda app: HeedWishes(app, tokenize, self._looks_up))
         engine.wrap(StopWhenLeft)
-        engine.wrap(lambda app: Admission(app, keys, traffic, ailment))
+        if tenants:
+            publish(TenantMetrics(tenants, traffic))
+            engine.wrap(lambda app: OwnMetrics(app, all_metrics))
+        engine.wrap(lambda app: Admission(app, keys, traffic, ailment, tenants))
         if provider := start_tracing(config.tracing, name):
             self._tracing, tracer = provider, provider.get_tracer("paceline")
             put_trace_ids_in_logs()
@@ -141,6 +156,8 @@ class Target:
             self._watchdog.stop()
         if hasattr(self, "_sharing"):
             self._sharing.cancel()
+        if hasattr(self, "_following"):
+            self._following.cancel()
         if hasattr(self, "_tracing"):
             await asyncio.to_thread(stop_tracing, self._tracing)
         if hasattr(self, "_loop"):

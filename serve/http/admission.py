@@ -2,82 +2,91 @@
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from starlette._utils import get_route_path
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
+from drafting.engine.generations import sender
 from drafting.engine.support.routes import is_for_clients
 from serve.http.bodies import beginning_with
+from serve.http.credentials import credential
 from serve.http.errors import error_response
 from serve.http.keys import Keys
+from serve.http.keys_file import Tenant
+from serve.http.tenants import TENANT, Tenants
+from serve.http.traffic import STATUSES, Account, Traffic
 
-_STATUSES = {"key": 401, "slow_body": 408, "too_large": 413, "overload": 429, "engine": 503}
 _CROWDED_BODY_SECONDS = 2.0
 """The deadline while so many bodies are unfinished that they might fill Serve's own slots."""
 
 
-@dataclass
-class Traffic:
-    """One replica's."""
-
-    max_requests: int
-    max_body_bytes: int
-    max_body_seconds: float = 30.0
-    in_flight: int = 0
-    arriving: int = 0
-    """Requests whose body is unfinished. They are not yet in flight."""
-    refused: Counter[str] = field(default_factory=lambda: Counter(dict.fromkeys(_STATUSES, 0)))
-
-
 class _RefusedError(Exception):
     def __init__(self, reason: str, message: str, status: int | None = None) -> None:
-        self.reason, self.response = reason, error_response(status or _STATUSES[reason], message)
+        self.reason, self.response = reason, error_response(status or STATUSES[reason], message)
 
 
 class Admission:
     """The app gets the body of a POST or PUT whole, in its first message."""
 
     def __init__(
-        self, app: ASGIApp, keys: Keys, traffic: Traffic, ailment: Callable[[], str | None]
+        self,
+        app: ASGIApp,
+        keys: Keys,
+        traffic: Traffic,
+        ailment: Callable[[], str | None],
+        tenants: Tenants | None = None,
     ) -> None:
         self._app, self._keys, self._traffic, self._ailment = app, keys, traffic, ailment
+        self._tenants = tenants
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
+        given = credential(scope)
+        if tenant := self._tenants.holding(given) if self._tenants else None:
+            scope[TENANT] = tenant.name
+        account = self._traffic.account(tenant.name if tenant else "")
         try:
-            self._check_access(scope)
+            self._check_access(scope, given, tenant)
             method = scope.get("method")
             if method == "POST":
-                self._check_room()  # so that no body is read in vain
+                self._check_slot(account, tenant)  # so that no body is read in vain
             if method in ("POST", "PUT"):
-                receive = beginning_with(await self._body_in_time(scope, receive), receive)
+                receive = beginning_with(await self._body_in_time(scope, receive, account), receive)
             if method not in ("POST", None):  # probes and scrapes pass a full queue
                 return await self._app(scope, receive, send)
-            return await self._admit(scope, receive, send)
+            self._check_slot(account, tenant)
+            return await self._admit(scope, receive, send, account)
         except _RefusedError as refusal:
-            if refusal.reason in _STATUSES:
+            if refusal.reason in STATUSES:
                 self._traffic.refused[refusal.reason] += 1
+                account.refused[refusal.reason] += 1
             answer = refusal.response if scope["type"] == "http" else WebSocketClose(1008)
             return await answer(scope, receive, send)
 
-    def _check_access(self, scope: Scope) -> None:
+    def _check_access(self, scope: Scope, given: str, tenant: Tenant | None) -> None:
         path, headers = get_route_path(scope).rstrip("/"), Headers(scope=scope)
         # A browser sends its preflight without the key, and vLLM's CORS layer answers it alone.
         preflight = "origin" in headers and "access-control-request-method" in headers
         if path != "/health" and not (preflight and scope.get("method") == "OPTIONS"):
-            scheme, _, token = headers.get("authorization", "").partition(" ")
-            given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
             pinning = path == "/speculation" and scope.get("method") == "PUT"
-            if refusal := self._keys.refusal(given, pinning):
+            if refusal := self._keys.refusal(given, pinning, is_tenants=tenant is not None):
                 raise _RefusedError("key", refusal[1], refusal[0])
         if path != "/speculation" and not is_for_clients(path):
             raise _RefusedError("route", "there is no such route; see /docs", 404)
+
+    def _check_slot(self, account: Account, tenant: Tenant | None) -> None:
+        limit = tenant.max_concurrent_requests if tenant else None
+        if limit and account.in_flight >= limit:
+            reached = f"this tenant has its limit of {limit} concurrent requests; try again"
+            raise _RefusedError("tenant_limit", reached)
+        self._check_room()
+        if self._is_shared() and self._traffic.has_its_share(account):
+            kept = "this replica keeps its last slots for other tenants; try again"
+            raise _RefusedError("tenant_share", kept)
 
     def _check_room(self) -> None:
         traffic = self._traffic
@@ -87,30 +96,45 @@ class Admission:
             full = f"this replica has its limit of {traffic.max_requests} requests; try again"
             raise _RefusedError("overload", full)
 
-    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._check_room()
+    def _is_shared(self) -> bool:
+        """Whether there is anyone to keep room for."""
+        others = bool(self._keys.api or self._keys.vllm)
+        return self._tenants is not None and len(self._tenants.listed) + others > 1
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send, account: Account) -> None:
         self._traffic.in_flight += 1
+        account.in_flight += 1
+        account.admitted += 1
+        earlier = sender.set(account)
         try:
             await self._app(scope, receive, send)
         finally:
             self._traffic.in_flight -= 1
+            account.in_flight -= 1
+            sender.reset(earlier)
 
-    async def _body_in_time(self, scope: Scope, receive: Receive) -> Message:
-        traffic, reading = self._traffic, asyncio.ensure_future(self._body(scope, receive))
+    async def _body_in_time(self, scope: Scope, receive: Receive, account: Account) -> Message:
+        traffic = self._traffic
+        if self._is_shared() and account.arriving >= traffic.max_requests:
+            many = f"{account.arriving} of this tenant's bodies are unfinished; try again"
+            raise _RefusedError("tenant_share", many)
+        reading = asyncio.ensure_future(self._body(scope, receive))
         deadline = time.monotonic() + traffic.max_body_seconds
         traffic.arriving += 1
+        account.arriving += 1
         try:
             while (seconds := deadline - time.monotonic()) > 0:
                 await asyncio.wait([reading], timeout=min(seconds, _CROWDED_BODY_SECONDS))
                 if reading.done():
                     return reading.result()
-                if traffic.arriving > traffic.max_requests:
+                if traffic.is_crowded_by(account):
                     crowded = "the body is late, and this replica waits for too many; try again"
                     raise _RefusedError("slow_body", crowded)
             limit = f"limits.max_body_s ({traffic.max_body_seconds:g} s)"
             raise _RefusedError("slow_body", f"the body did not arrive within {limit}; try again")
         finally:
             traffic.arriving -= 1
+            account.arriving -= 1
             reading.cancel()
 
     async def _body(self, scope: Scope, receive: Receive) -> Message:

@@ -6,7 +6,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from serve.deployments.control_loop import ControlLoop
-from serve.http.admission import Traffic
+from serve.http.tenants import Tenants
+from serve.http.traffic import Account, Traffic
 
 
 def _family(
@@ -64,3 +65,30 @@ class ReplicaMetrics(Collector):
         yield _family("requests_in_flight", "Requests running or queued.", traffic.in_flight)
         yield _family("request_limit", "The most requests in flight.", traffic.max_requests)
         yield _family("refused_requests_total", "Requests refused.", traffic.refused, "reason")
+
+
+class TenantMetrics(Collector):
+    """A tenant's series start at 0, so that a rate includes its first requests."""
+
+    def __init__(self, tenants: Tenants, traffic: Traffic) -> None:
+        self._tenants, self._traffic = tenants, traffic
+
+    def collect(self) -> Iterator[Metric]:
+        sound = not self._tenants.problem
+        yield _family("keys_file_ok", "0 while the last good keys stand in for the file.", sound)
+        names = ["", *(tenant.name for tenant in self._tenants.listed)]
+        accounts = {name: Account(name) for name in names} | self._traffic.accounts
+        for kind in ("prompt", "cached", "completion"):
+            tokens = {name: account.tokens[kind] for name, account in accounts.items()}
+            yield _family(f"tenant_{kind}_tokens_total", "Of ended generations.", tokens, "tenant")
+        admitted = {name: account.admitted for name, account in accounts.items()}
+        yield _family("tenant_requests_total", "Requests let in.", admitted, "tenant")
+        held = {name: account.in_flight for name, account in accounts.items()}
+        yield _family("tenant_requests_in_flight", "Requests running or queued.", held, "tenant")
+        refused = CounterMetricFamily(
+            "paceline_tenant_refused_requests", "Requests refused.", labels=["tenant", "reason"]
+        )
+        for name, account in accounts.items():
+            for reason, count in {"tenant_limit": 0, "tenant_share": 0, **account.refused}.items():
+                refused.add_metric([name, reason], count)
+        yield refused

@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from drafting.engine.generations import Generation, generations
 from serve.config import Config
 from serve.http.disconnects import LEFT
+from serve.http.tenants import TENANT
 
 logger = logging.getLogger("ray.serve")
 
@@ -86,6 +87,8 @@ class TraceRequests:
         """An error's message may quote the prompt, so only its kind is recorded."""
         method, left = scope["method"], scope.get(LEFT, False)
         span.set_attributes({"http.request.method": method, "url.scheme": scope.get("scheme", "")})
+        tenant = {"paceline.tenant": scope[TENANT]} if TENANT in scope else {}
+        span.set_attributes({"url.path": scope["path"], **tenant})
         if route := getattr(scope.get("route"), "path", None):
             span.update_name(f"{method} {route}")
             span.set_attribute("http.route", route)
@@ -101,12 +104,17 @@ class TraceRequests:
             span.set_status(StatusCode.ERROR)
         operation = "text_completion" if path == "/v1/completions" else "chat"
         for generation in followed:
-            self._add_generation(span, generation, operation, "cancelled" if left else "error")
+            self._add_generation(span, generation, operation, outcome, tenant)
         logger.info("%s %s %s", method, route or "-", outcome)
         span.end()
 
     def _add_generation(
-        self, parent: Span, generation: Generation, operation: str, unfinished: str
+        self,
+        parent: Span,
+        generation: Generation,
+        operation: str,
+        outcome: str,
+        tenant: dict[str, str],
     ) -> None:
         now, tally = time.monotonic(), generation.speculation
         offset = time.time_ns() - round(now * 1e9)
@@ -116,13 +124,18 @@ class TraceRequests:
             span = self._tracer.start_span(
                 name, context, attributes=facts, start_time=offset + round(start * 1e9)
             )
+            if facts and facts.get("error.type", "cancelled") != "cancelled":
+                span.set_status(StatusCode.ERROR)
             span.end(offset + round(max(start, end) * 1e9))
             return span
 
         marks = [mark for mark in generation.marks() if mark]
         if not generation.finish_reason or len(marks) < 4:
             marks = [*marks[:3], now]
-        facts = self._constants | generation.facts
+        facts = self._constants | generation.facts | tenant
+        unfinished = "cancelled" if outcome == "cancelled" else "error"
+        if generation.finish_reason in (None, "error"):
+            facts["error.type"] = outcome
         facts |= {
             "gen_ai.operation.name": operation,
             "gen_ai.response.finish_reasons": [generation.finish_reason or unfinished],

@@ -18,16 +18,24 @@ def collector():
         yield collector
 
 
+@pytest.fixture(scope="package")
+def keys_file(tmp_path_factory):
+    """It has no tenants, except during their tests."""
+    (path := tmp_path_factory.mktemp("keys") / "keys.yaml").write_text("{}")
+    return path
+
+
 @pytest.fixture(
     scope="package", params=["haproxy", pytest.param("python", marks=pytest.mark.extended)]
 )
-def server(request, models, collector, tmp_path_factory):
+def server(request, models, collector, keys_file, tmp_path_factory):
     args = args_for(models, "draft_model", max_num_seqs=RUNNING)
     args["drafter"]["model"] = args["target"]["model"]  # so that whole blocks are accepted
     args["limits"] = {"max_queued_requests": QUEUED, "max_body_mib": 1, "max_body_s": 8}
     env = {
         "PACELINE_API_KEY": f"{KEY}\n",
         "PACELINE_ADMIN_KEY": ADMIN_KEY,
+        "PACELINE_KEYS_FILE": str(keys_file),
         "OTEL_EXPORTER_OTLP_ENDPOINT": collector.grpc,
         "OTEL_TRACES_SAMPLER": "always_off",
         "OTEL_BSP_SCHEDULE_DELAY": "200",
@@ -42,6 +50,10 @@ def server(request, models, collector, tmp_path_factory):
 
 @pytest.fixture
 def traced():
+    return new_trace()
+
+
+def new_trace():
     """A trace's id, and the headers of a caller that has sampled it."""
     trace_id = uuid.uuid4().hex
     return trace_id, {"traceparent": f"00-{trace_id}-00f067aa0ba902b7-01"}

@@ -24,6 +24,8 @@ def test_a_request_is_one_trace_under_its_caller(server, collector, traced, stre
     times = [time for span in spans.values() for time in (span.start, span.end)]
     assert [root.start, *times, root.end] == sorted([root.start, *times, root.end])
     assert root.facts["http.response.status_code"] == 200
+    assert root.facts["url.path"] == "/v1/chat/completions"
+    assert not {"error.type", "paceline.tenant"} & {*root.facts, *chat.facts}
     expected = {
         "service.name": "paceline",
         "gen_ai.operation.name": "chat",
@@ -58,6 +60,8 @@ def test_a_cancelled_request_is_traced(server, collector, traced):
     spans = eventually(lambda: collector.trace(trace_id))
     assert spans["POST /v1/completions"].facts["error.type"] == "cancelled"
     assert spans["text_completion tiny"].facts["gen_ai.response.finish_reasons"] == ["cancelled"]
+    assert spans["text_completion tiny"].facts["error.type"] == "cancelled"
+    assert not spans["text_completion tiny"].failed
 
 
 def test_the_tuners_decisions_are_spans_and_unsampled_requests_are_not(server, collector):

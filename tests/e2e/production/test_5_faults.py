@@ -135,7 +135,9 @@ def test_a_failed_engine_is_replaced(server, collector, traced, plain_text, faul
         assert isinstance(waiting.exception(FROZEN_ENGINE_SECONDS), openai.InternalServerError)
     with pytest.raises(openai.APIError):
         list(stream)
-    assert eventually(lambda: collector.trace(trace_id))["POST /v1/completions"].failed
+    spans = eventually(lambda: collector.trace(trace_id))
+    for name in ("POST /v1/completions", "text_completion tiny"):
+        assert (spans[name].failed, spans[name].facts["error.type"]) == (True, "engine_error")
 
     eventually(lambda: not set(doomed) & set(server.descendants()))
     server.wait_until_ready()

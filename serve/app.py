@@ -1,4 +1,4 @@
-"""The `import_path` of a Paceline application."""
+"""The `import_path` of a Paceline application, and that of a gateway before several."""
 
 import os
 from typing import Any
@@ -14,14 +14,17 @@ from cluster.placement.targets_first import TargetsFirst
 from cluster.ray_internals import AUTOTUNER, any_replica_runs
 from drafting.engine.versions import installed_vllm
 from drafting.environment import CHECKED
-from drafting.errors import PacelineError, raise_errors
+from drafting.errors import Fault, PacelineError, raise_errors
 from serve.config import Config
 from serve.config.preflight import drafting_faults, engine_faults, parser_faults
+from serve.config.revisions import with_commits
+from serve.config.routing import read_gateway_args
 from serve.config.validation import read_args
 from serve.deployments.autotuner import Autotuner
 from serve.deployments.drafter import Drafter
 from serve.deployments.target import Target
 from serve.http.errors import RETRY_AFTER_SECONDS
+from serve.routing.options import gateway_of, routed, router_options
 
 _HEADROOM = 256
 
@@ -32,6 +35,21 @@ def _may_fail_in_replica(config: Config) -> bool:
     return config.accelerator.is_cpu and ray.is_initialized() and not any_replica_runs()
 
 
+def _refuse(faults: list[Fault]) -> None:
+    try:
+        raise_errors(faults)
+    except PacelineError as error:
+        # The one exception that Serve reports without a traceback.
+        raise RayServeException(f"Paceline cannot serve these args:\n{error}") from None
+
+
+def gateway(args: dict[str, Any]) -> serve.Application:
+    config, faults = read_gateway_args(args)
+    _refuse(faults)
+    assert config
+    return gateway_of(config.applications)
+
+
 def build(args: dict[str, Any]) -> serve.Application:
     config, faults = read_args(args)
     if config and CHECKED not in os.environ:
@@ -40,12 +58,9 @@ def build(args: dict[str, Any]) -> serve.Application:
         if installed_vllm():
             faults += engine_faults(config)
             faults += [] if _may_fail_in_replica(config) else parser_faults(config)
-    try:
-        raise_errors(faults)
-    except PacelineError as error:
-        # The one exception that Serve reports without a traceback.
-        raise RayServeException(f"Paceline cannot serve these args:\n{error}") from None
+    _refuse(faults)
     assert config
+    config = with_commits(config)
 
     for_target, *for_drafters = config.demands()
     max_num_seqs = config.engine_spec().max_num_seqs
@@ -61,6 +76,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         name="Target",
         **scale_options(for_target, max_num_seqs),
         **placement_options(for_target),
+        **router_options("target"),
         # Serve lets more through than a replica takes, so that the refusal is in OpenAI's shape.
         max_ongoing_requests=2 * config.max_requests + _HEADROOM,
         max_queued_requests=config.max_requests + _HEADROOM,
@@ -90,4 +106,4 @@ def build(args: dict[str, Any]) -> serve.Application:
         for demand in for_drafters
     ]
     # The handle only makes Drafter part of the application. Nothing is sent through it.
-    return target.bind(config, *drafters)
+    return routed(target.bind(config, *drafters), config, args)

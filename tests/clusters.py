@@ -69,9 +69,9 @@ def replicas(app="chat", deployment="Target", state="RUNNING"):
     return [r for r in deployments.get(deployment, {}).get("replicas", []) if r["state"] == state]
 
 
-def stream_text(http, prompt, max_tokens):
+def stream_text(http, prompt, max_tokens, **more):
     body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-    with http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
+    with http.stream("POST", "/v1/completions", json=body | more | {"stream": True}) as response:
         events = [line[6:] for line in response.raise_for_status().iter_lines() if line]
     assert events[-1] == "[DONE]", events[-2:]
     return "".join(json.loads(event)["choices"][0]["text"] for event in events[:-1])
@@ -84,14 +84,14 @@ class Outcomes:
 
 
 @contextlib.contextmanager
-def streaming_load(url, streams=2, pause=0.3):
+def streaming_load(url, streams=2, pause=0.3, **more):
     outcomes, stop = Outcomes(), threading.Event()
 
     def client():
         with httpx.Client(base_url=url, timeout=HANG_SECONDS, trust_env=False) as http:
             while not stop.is_set():
                 try:
-                    outcomes.texts.append(stream_text(http, "abc", 40))
+                    outcomes.texts.append(stream_text(http, "abc", 40, **more))
                 except Exception as error:
                     outcomes.failures.append(repr(error))
                 time.sleep(pause)

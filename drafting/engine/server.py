@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from fastapi import FastAPI
@@ -51,6 +51,9 @@ def _step(fields: dict[str, Any]) -> Step:
     return Step(**fields)
 
 
+Middleware = TypeVar("Middleware", bound=ASGIApp)
+
+
 class Engine:
     def __init__(self, client: Any, app: FastAPI, cleanup: contextlib.AsyncExitStack) -> None:
         self.client = client
@@ -91,10 +94,16 @@ class Engine:
             app.state.server = SimpleNamespace()  # vLLM asks its uvicorn to exit through this
             return cls(client, app, cleanup.pop_all())
 
-    def wrap(self, middleware: Callable[[ASGIApp], ASGIApp]) -> None:
+    def wrap(self, middleware: Callable[[ASGIApp], Middleware]) -> Middleware:
         """Add an outermost middleware, outside even the handling of errors."""
         stack = self.app.middleware_stack or self.app.build_middleware_stack()
-        self.app.middleware_stack = middleware(stack)
+        self.app.middleware_stack = added = middleware(stack)
+        return added
+
+    async def model_cards(self) -> list[dict[str, Any]]:
+        """As in `/v1/models`."""
+        listed = await self.app.state.openai_serving_models.show_available_models()
+        return [card.model_dump(mode="json") for card in listed.data]
 
     def serve_tenants(self, take_turn: TakeTurn | None) -> None:
         """Turns need vLLM's `scheduling_policy: priority`, and replace the clients' priorities."""

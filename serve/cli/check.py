@@ -18,7 +18,7 @@ def check_file(path: Path, offline: bool = False, about_to_start: bool = False) 
     loaded here only to complete a list of errors.
     """
     file = read_config_file(path)
-    faults = list(file.faults)
+    faults = file.faults + file.router_faults(file.asks_for_haproxy(os.environ))
     for app in file.apps:
         # With these, replicas would look for the models somewhere else than this process does.
         elsewhere = {"HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "VLLM_USE_MODELSCOPE"}

@@ -148,7 +148,8 @@ def _follow(logs: RayLogs) -> dict[str, ApplicationStatus]:
 def _wait_until_ready(
     file: ConfigFile, schema: ServeDeploySchema, logs: RayLogs, signals: _Signals
 ) -> None:
-    health = [f"{_address(schema, app.route_prefix)}/health" for app in file.apps]
+    prefixes = {p for app in file.apps for p in (app.route_prefix, file.public_prefix(app))}
+    health = [f"{_address(schema, prefix)}/health" for prefix in prefixes]
     started, shown = time.monotonic(), None
     with out.status("", refresh_per_second=2) as spinner:
         while not signals.count:
@@ -185,10 +186,11 @@ def _any_target_runs() -> bool:
 
 def _print_welcome(file: ConfigFile, schema: ServeDeploySchema) -> None:
     for app in file.apps:
-        address, model = _address(schema, app.route_prefix), app.config.served_name
+        own, model = _address(schema, app.route_prefix), app.config.served_name
+        address = _address(schema, file.public_prefix(app))
         message = {"role": "user", "content": "What is the capital of France?"}
         body = shlex.quote(json.dumps({"model": model, "messages": [message]}))
         say(f"\nServing {model} at {address}/v1. Try:\n")
         say(f"  curl {address}/v1/chat/completions -H 'Content-Type: application/json' \\")
         say(f"    -d {body}\n")
-        say(f"Watch K with `paceline top {address}`. Ctrl-C stops it.")
+        say(f"Watch K with `paceline top {own}`. Ctrl-C stops it.")

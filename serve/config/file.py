@@ -1,6 +1,6 @@
 """Reads a whole Ray Serve config file, more strictly than Ray does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,17 @@ import yaml
 
 from cluster.placement.capacity import Demand
 from cluster.placement.options import actor_options
+from drafting.environment import HAPROXY
 from drafting.errors import Fault, PacelineError, raise_errors, suggest
 from serve.config import Config
 from serve.config.overrides import with_overrides, with_user_config
+from serve.config.routing import (
+    GATEWAY_PATH,
+    clashes,
+    gateway_faults,
+    read_gateway_args,
+    request_router_faults,
+)
 from serve.config.schema_faults import dotted, mappings
 from serve.config.text_file import read_text
 from serve.config.validation import fold_key, read_args
@@ -76,6 +84,30 @@ class ConfigFile:
     def demands(self) -> list[Demand]:
         return [demand for app in self.apps for demand in app.demands()]
 
+    @property
+    def gateways(self) -> list[tuple[int, dict[str, Any]]]:
+        listed = mappings(self.document.get("applications"))
+        return [(i, app) for i, app in listed if _is_ours(app.get("import_path"), GATEWAY_PATH)]
+
+    def public_prefix(self, app: App) -> str:
+        """That of a gateway before it, or else its own."""
+        for _, document in self.gateways:
+            gateway = read_gateway_args(document.get("args"))[0]
+            if gateway and app.name in gateway.applications:
+                return str(document.get("route_prefix") or "/")
+        return app.route_prefix
+
+    def asks_for_haproxy(self, environ: Mapping[str, str]) -> bool:
+        """For a Serve that is started from this file, in that environment."""
+        match self.document:
+            case {"controller_options": {"runtime_env": {"env_vars": dict(given)}}}:
+                environ = {**environ, **given}
+        return environ.get(HAPROXY) == "1"
+
+    def router_faults(self, haproxy: bool) -> list[Fault]:
+        apps = [*((app.index, app.document) for app in self.apps), *self.gateways]
+        return [self.locate(f) for app in apps for f in request_router_faults(*app, haproxy)]
+
     def locate(self, fault: Fault, index: int | None = None) -> Fault:
         """Give a fault its line. With `index`, its key is one under that application's args."""
         path = fault.key if index is None else dotted("applications", index, "args", fault.key)
@@ -113,6 +145,13 @@ def read_config_file(path: Path, load_ray: bool = True) -> ConfigFile:
         faults += map(file.locate, _deployment_faults(app, index, config))
         if config:
             file.apps.append(App.of(index, app, config))
+    faults += map(file.locate, clashes(mappings(listed)))
+    documents = {str(app.get("name", "default")): app for _, app in ours}
+    for index, app in file.gateways:
+        gateway, found = read_gateway_args(app.get("args") or {})
+        if gateway:
+            found += gateway_faults(gateway, documents, {a.name: a.config for a in file.apps})
+        faults += (file.locate(fault, index) for fault in found)
     if not ours:
         missing = Fault("applications", f"none has `import_path: {IMPORT_PATH}`; add it")
         faults.append(file.locate(missing))
@@ -126,8 +165,8 @@ def read_sound_config(path: Path, load_ray: bool = True) -> ConfigFile:
     return file
 
 
-def _is_ours(import_path: object) -> bool:
-    return import_path in (IMPORT_PATH, IMPORT_PATH.replace(":", "."))
+def _is_ours(import_path: object, builder: str = IMPORT_PATH) -> bool:
+    return import_path in (builder, builder.replace(":", "."))
 
 
 def _index(node: yaml.Node | None, path: str, lines: dict[str, int]) -> Iterator[Fault]:

@@ -10,13 +10,16 @@ from ray.serve.schema import ServeDeploySchema
 from drafting.errors import Fault, suggest
 from serve.config.schema_faults import dotted, mappings, unknown_keys, value_faults
 
+_CLASHES = ("Found multiple configs", "Found duplicate applications")
+"""`clashes` tells these, with their lines."""
+
 
 def ray_faults(document: dict[str, Any]) -> Iterator[Fault]:
     yield from unknown_keys(ServeDeploySchema, document)
     try:
         ServeDeploySchema.model_validate(document)
     except ValidationError as error:
-        yield from value_faults(error)
+        yield from (f for f in value_faults(error) if not f.message.startswith(_CLASHES))
     except (TypeError, AttributeError, KeyError) as error:  # Ray's validators assume the shapes
         yield Fault("applications", f"Ray cannot read it ({error}); compare with `paceline init`")
     for index, app in mappings(document.get("applications")):

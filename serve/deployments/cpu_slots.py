@@ -7,8 +7,11 @@ import socket
 import ray
 from ray import serve
 
+from cluster.live.inventory import deployed_configs
+from cluster.ray_internals import serve_details
 from drafting.engine.cpu.setup import CpuShare
 from serve.config import Config
+from serve.config.file import live_app
 
 _held: list[socket.socket] = []
 
@@ -28,4 +31,17 @@ def claim_cpu_share(config: Config, is_drafter: bool = False) -> CpuShare:
             if rank > 4096:
                 raise
     hosts = {n["NodeManagerHostname"] for n in ray.nodes() if n["Resources"].get("CPU")}
-    return CpuShare(*config.cpu_share(rank, context.world_size, is_drafter, len(hosts)))
+    index, count = config.cpu_share(rank, context.world_size, is_drafter, len(hosts))
+    others = _shares_of_others(context.app_name) if len(hosts) == 1 else {}
+    before = sum(shares for name, shares in others.items() if name < context.app_name)
+    return CpuShare(before + index, count + sum(others.values()))
+
+
+def _shares_of_others(application: str) -> dict[str, int]:
+    """By application. Engines whose threads are bound to the same cores stall each other."""
+    apps = map(live_app, deployed_configs(serve_details()).values())
+    return {
+        app.name: sum(demand.replicas for demand in app.demands() if demand.accelerator.is_cpu)
+        for app in apps
+        if app and app.name != application
+    }

@@ -4,10 +4,11 @@ import asyncio
 import os
 import socket
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import httpx
 from fastapi import FastAPI
 from ray import serve
 
@@ -34,9 +35,11 @@ from serve.http.tenants import Tenants
 from serve.http.traffic import Traffic
 from serve.http.turns import Turns
 from serve.http.wishes import HeedWishes
+from serve.routing.replica_side import Offer, TakeSeats, open_seats
+from serve.routing.seats import Seats
 from serve.telemetry.metrics import ReplicaMetrics, TenantMetrics
 from serve.telemetry.requests import TraceRequests, put_trace_ids_in_logs
-from serve.telemetry.scrape import all_metrics, publish
+from serve.telemetry.scrape import all_metrics, publish, scraped
 from serve.telemetry.tracing import start_tracing, stop_tracing
 
 if TYPE_CHECKING:
@@ -121,10 +124,14 @@ class Target:
         tokenize = partial(tokenize_prediction, engine.client)
         engine.wrap(lambda app: HeedWishes(app, tokenize, self._looks_up))
         engine.wrap(StopWhenLeft)
+        seats = Seats(lambda: traffic.in_flight)
+        engine.wrap(lambda app: TakeSeats(app, seats))
         if tenants:
             publish(TenantMetrics(tenants, traffic))
             engine.wrap(lambda app: OwnMetrics(app, all_metrics))
-        engine.wrap(lambda app: Admission(app, keys, traffic, ailment, tenants))
+        admission = engine.wrap(lambda app: Admission(app, keys, traffic, ailment, tenants))
+        open_seats(seats, admission.seat)
+        self._traffic = traffic
         if provider := start_tracing(config.tracing, name):
             self._tracing, tracer = provider, provider.get_tracer("paceline")
             put_trace_ids_in_logs()
@@ -143,6 +150,20 @@ class Target:
             self._loop.configure(self._configured(user_config).fleet_settings())
         except PacelineError as error:
             raise ValueError(str(error)) from None
+
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        models, traffic = await self._engine.model_cards(), self._traffic
+        limits = traffic.max_body_bytes, traffic.max_body_seconds
+        return asdict(Offer(models, self._args.engine_spec().max_num_seqs, *limits))
+
+    async def get(
+        self, path: str, headers: list[tuple[bytes, bytes]], applications: list[str]
+    ) -> tuple[int, dict[str, str], bytes]:
+        """For a Gateway before these applications."""
+        scraped.set(applications)
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(self._engine.app)) as client:
+            answer = await client.get(f"http://gateway{path}", headers=headers)
+        return answer.status_code, dict(answer.headers), answer.content
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._engine.app

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from starlette._utils import get_route_path
 from starlette.datastructures import Headers
@@ -18,6 +19,7 @@ from serve.http.keys import Keys
 from serve.http.keys_file import Tenant
 from serve.http.tenants import TENANT, Tenants
 from serve.http.traffic import STATUSES, Account, Traffic
+from serve.routing.seats import Answer, Claim, Seats
 
 _CROWDED_BODY_SECONDS = 2.0
 """The deadline while so many bodies are unfinished that they might fill Serve's own slots."""
@@ -53,12 +55,12 @@ class Admission:
             self._check_access(scope, given, tenant)
             method = scope.get("method")
             if method == "POST":
-                self._check_slot(account, tenant)  # so that no body is read in vain
+                self._check_slot(account, tenant, self._traffic)  # so that no body is read in vain
             if method in ("POST", "PUT"):
                 receive = beginning_with(await self._body_in_time(scope, receive, account), receive)
             if method not in ("POST", None):  # probes and scrapes pass a full queue
                 return await self._app(scope, receive, send)
-            self._check_slot(account, tenant)
+            self._check_slot(account, tenant, self._traffic)
             return await self._admit(scope, receive, send, account)
         except _RefusedError as refusal:
             if refusal.reason in STATUSES:
@@ -66,6 +68,25 @@ class Admission:
                 account.refused[refusal.reason] += 1
             answer = refusal.response if scope["type"] == "http" else WebSocketClose(1008)
             return await answer(scope, receive, send)
+
+    def seat(self, claim: Claim, key: str, seats: Seats) -> Answer:
+        """Hold a seat if the request would be admitted after all those that have one."""
+        tenant = self._tenants.holding(key) if self._tenants else None
+        if self._keys.refusal(key, pinning=False, is_tenants=tenant is not None):
+            return Answer.UNKNOWN_KEY
+        claim = replace(claim, tenant=tenant.name if tenant else "")
+        waiting = [other.tenant for other in seats.waiting()]
+        traffic, account = self._traffic, self._traffic.account(claim.tenant)
+        try:
+            self._check_slot(
+                replace(account, in_flight=account.in_flight + waiting.count(claim.tenant)),
+                tenant,
+                replace(traffic, in_flight=traffic.in_flight + len(waiting)),
+            )
+        except _RefusedError:
+            return Answer.FULL
+        seats.hold(claim)
+        return Answer.SEATED
 
     def _check_access(self, scope: Scope, given: str, tenant: Tenant | None) -> None:
         path, headers = get_route_path(scope).rstrip("/"), Headers(scope=scope)
@@ -78,18 +99,17 @@ class Admission:
         if path != "/speculation" and not is_for_clients(path):
             raise _RefusedError("route", "there is no such route; see /docs", 404)
 
-    def _check_slot(self, account: Account, tenant: Tenant | None) -> None:
+    def _check_slot(self, account: Account, tenant: Tenant | None, traffic: Traffic) -> None:
         limit = tenant.max_concurrent_requests if tenant else None
         if limit and account.in_flight >= limit:
             reached = f"this tenant has its limit of {limit} concurrent requests; try again"
             raise _RefusedError("tenant_limit", reached)
-        self._check_room()
-        if self._is_shared() and self._traffic.has_its_share(account):
+        self._check_room(traffic)
+        if self._is_shared() and traffic.has_its_share(account):
             kept = "this replica keeps its last slots for other tenants; try again"
             raise _RefusedError("tenant_share", kept)
 
-    def _check_room(self) -> None:
-        traffic = self._traffic
+    def _check_room(self, traffic: Traffic) -> None:
         if problem := self._ailment():
             raise _RefusedError("engine", f"{problem}, and is being replaced; try again")
         if traffic.in_flight >= traffic.max_requests:

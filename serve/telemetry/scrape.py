@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from prometheus_client import REGISTRY, generate_latest
@@ -16,6 +17,8 @@ from cluster.ray_internals import call_in_actor, replica_prefix, serve_actor, se
 
 _SECONDS = 3.0
 _labels: dict[str, str] = {}
+scraped: ContextVar[Sequence[str]] = ContextVar("scraped", default=())
+"""The applications that a scrape through a gateway covers."""
 
 
 def publish(collector: Collector) -> None:
@@ -53,8 +56,10 @@ async def _ask(name: str) -> list[Metric]:
 
 
 async def all_metrics() -> bytes:
-    prefix, names = replica_prefix(_labels["application"]), []
+    application, names = _labels["application"], []
+    prefixes = tuple(map(replica_prefix, scraped.get() or [application]))
     with contextlib.suppress(RayError, TimeoutError):
-        names = await asyncio.wait_for(asyncio.to_thread(serve_actors, prefix), _SECONDS)
-    others = await asyncio.gather(*(_ask(n) for n in names if n != prefix + _labels["replica"]))
+        names = await asyncio.wait_for(asyncio.to_thread(serve_actors, prefixes), _SECONDS)
+    own = replica_prefix(application) + _labels["replica"]
+    others = await asyncio.gather(*(_ask(name) for name in names if name != own))
     return await asyncio.to_thread(generate_latest, _Merged([own_metrics(), *others]))

@@ -16,18 +16,22 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.dashboard.modules.usage_stats.usage_stats_head import UsageStatsHead
 from ray.exceptions import ActorDiedError, ActorUnavailableError
+from ray.serve._private import haproxy
 from ray.serve._private.deployment_state import DeploymentState
 from ray.serve._private.proxy_state import ProxyState
 from ray.serve._private.replica import Replica
 from ray.serve.schema import ProxyStatus
 
 from cluster import ray_internals
+from cluster.ray_internals import routing
 from cluster.rollout.progress import RETRYING
 from drafting.engine.patches.apply import Patch
+from serve.routing.python_proxy import ROUTING
 from tests.servers import ROOT
 
 SOURCE = [p for package in ("cluster", "drafting", "serve") for p in (ROOT / package).rglob("*.py")]
-PATCHES = {name: value for name, value in vars(ray_internals).items() if isinstance(value, Patch)}
+NAMES = vars(ray_internals) | vars(routing) | {"ROUTING": ROUTING}
+PATCHES = {name: value for name, value in NAMES.items() if isinstance(value, Patch)}
 PRIVATE_ANYWHERE = re.compile(
     r"\bray(\.\w+)*[.:]_(?!_)\w+|__ray_\w+__|internal_kv|_get_global_client|\._controller\b"
     r"|\._deployment_config\b|\b_system_config\b|\b_blocking="
@@ -76,7 +80,8 @@ def test_the_scan_finds_a_private_name(code):
 
 def test_private_names_are_used_in_one_module():
     found = {str(path.relative_to(ROOT)): private_names(path.read_text()) for path in SOURCE}
-    assert found.pop("cluster/ray_internals.py")
+    assert found.pop("cluster/ray_internals/__init__.py")
+    assert found.pop("cluster/ray_internals/routing.py")
     assert {path: names for path, names in found.items() if names} == {}
 
 
@@ -148,6 +153,17 @@ def test_a_replica_still_listens_on_every_interface_unless_patched(monkeypatch):
     assert address() == "[::]:0"
     with ray_internals.REPLICA_ON_LOOPBACK.applied():
         assert address() == "127.0.0.1:0"
+
+
+def test_haproxy_still_fails_a_request_for_a_replica_it_has_not_loaded_unless_patched():
+    def script():
+        return haproxy._load_lua_template("router_application.lua.tmpl").template
+
+    assert "unknown_replica_id" in script()
+    assert "x-api-key" not in script()
+    with routing.LENIENT_PINS.applied():
+        assert "unknown_replica_id" not in script()
+        assert "x-api-key" in script()
 
 
 def manager(returncode, reloading):

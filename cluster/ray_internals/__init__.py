@@ -1,4 +1,4 @@
-"""All that Paceline uses of Ray beyond its public API. A new Ray is checked against this file."""
+"""All that Paceline uses of Ray beyond its public API. A new Ray is checked against this."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ logger = logging.getLogger("ray.serve")
 
 # Patches
 
-_VERSIONS = ("2.61.0",)
+VERSIONS = ("2.61.0",)
 
 
 def _skipped(_start: Any) -> Any:
@@ -58,21 +58,21 @@ def _watched(init: Any) -> Any:
     return watched
 
 
-NO_DASHBOARD = Patch("ray._private.node:Node.start_api_server", _VERSIONS, _skipped)
+NO_DASHBOARD = Patch("ray._private.node:Node.start_api_server", VERSIONS, _skipped)
 """It starts even with include_dashboard=False, and asks the clouds' metadata addresses."""
-NO_AUTOSCALER = Patch("ray._private.node:Node.start_monitor", _VERSIONS, _skipped)
-NO_LOG_MONITOR = Patch("ray._private.node:Node.start_log_monitor", _VERSIONS, _skipped)
+NO_AUTOSCALER = Patch("ray._private.node:Node.start_monitor", VERSIONS, _skipped)
+NO_LOG_MONITOR = Patch("ray._private.node:Node.start_log_monitor", VERSIONS, _skipped)
 """`ray.init` has no option that leaves either of these two processes out."""
 REPLICA_ON_LOOPBACK = Patch(
-    "ray.serve._private.replica:add_port_to_grpc_server", _VERSIONS, _on_loopback
+    "ray.serve._private.replica:add_port_to_grpc_server", VERSIONS, _on_loopback
 )
 """A replica opens a gRPC port on every interface, even when its node's address is loopback."""
-KEEP_LOG_HANDLERS = Patch("logging.config:_clearExistingHandlers", _VERSIONS, _skipped)
+KEEP_LOG_HANDLERS = Patch("logging.config:_clearExistingHandlers", VERSIONS, _skipped)
 """Any library's `dictConfig`, such as vLLM's, closes every handler in the process. A replica's log
 file then stays empty, and a restarted controller, which asks for its name, replaces the replica."""
-KEEP_LOGGERS = Patch("logging.config:_handle_existing_loggers", _VERSIONS, _sparing_ray)
+KEEP_LOGGERS = Patch("logging.config:_handle_existing_loggers", VERSIONS, _sparing_ray)
 """By default it also disables the loggers that it does not name, as a user's own config may."""
-WATCHED_PROXIES = Patch("ray.serve._private.proxy_state:ProxyState.__init__", _VERSIONS, _watched)
+WATCHED_PROXIES = Patch("ray.serve._private.proxy_state:ProxyState.__init__", VERSIONS, _watched)
 """Serve counts a dead proxy's failed checks as it does a busy one's. Checking more often would
 replace both sooner."""
 
@@ -165,9 +165,9 @@ def kv_delete(key: bytes) -> None:
 # Actors
 
 
-def call_in_actor(actor: Any, function: Callable[[Any], Any]) -> Any:
-    """A reference to what `function` returns there, given the actor's instance."""
-    return actor.__ray_call__.remote(function)
+def call_in_actor(actor: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """A reference to what `function` returns there, given the actor's instance and `args`."""
+    return actor.__ray_call__.remote(function, *args)
 
 
 def actor_ready(actor: Any) -> Any:
@@ -179,7 +179,7 @@ def serve_actor(name: str) -> Any:
     return ray.get_actor(name, SERVE_NAMESPACE)
 
 
-def serve_actors(prefix: str) -> list[str]:
+def serve_actors(prefix: str | tuple[str, ...]) -> list[str]:
     actors = ray.util.list_named_actors(all_namespaces=True)
     names = (actor["name"] for actor in actors if actor["namespace"] == SERVE_NAMESPACE)
     return [name for name in names if name.startswith(prefix)]

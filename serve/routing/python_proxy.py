@@ -82,7 +82,8 @@ async def _by_cache(replicas: Replicas, scope: Scope, body: _Body) -> None:
         headers, limit = Headers(scope=scope), replicas.offers()[0].max_body_bytes
         if _declared_bytes(headers) <= limit:
             text = await body.read(limit, _BODY_SECONDS)
-            scope[CHOSEN] = await replicas.choose(Arrival.of(headers, text))
+            if not body.late and not body.too_large:
+                scope[CHOSEN] = await replicas.choose(Arrival.of(headers, text))
 
 
 async def _by_model(

@@ -6,6 +6,7 @@ record of what they have served, and a router catches up on it while it has requ
 
 import asyncio
 import logging
+import random
 import time
 import uuid
 from collections.abc import Callable
@@ -29,7 +30,7 @@ NEWS_SECONDS_A_REPLICA = 0.02
 """So a router makes at most 50 calls a second for news, however many replicas there are."""
 _NEWS_WAIT_SECONDS = 0.25
 _CLAIM_SECONDS = 2.0
-_FAILED = "Paceline could not rank the replicas, and routes by load: {}"
+_FAILED = "Paceline could not rank the replicas, and takes any: {}"
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Replicas:
         return self._offers
 
     async def choose(self, arrival: Arrival | None) -> str | None:
-        """The replica's id. Without an arrival, any that is not busy will do."""
+        """The replica's id. Without an arrival, any will do."""
         replicas = self._current()
         if arrival:  # in a rollout, only one release may have an adapter
             replicas = [r for r in replicas if arrival.prompt.model in r.names] or replicas
@@ -85,7 +86,7 @@ class Replicas:
                 await self._catch_up()
                 if seated := await self._seat(replicas, arrival):
                     return seated.id
-        return min(replicas, key=lambda r: (r.silent, r.active)).id if replicas else None
+        return min(replicas, key=lambda r: (r.silent, random.random())).id if replicas else None
 
     def _current(self) -> list[_Replica]:
         known = self._known

@@ -164,7 +164,8 @@ class Totals:
 
     @classmethod
     def of(cls, steps: Iterable[Step]) -> "Totals":
-        steps = list(steps)
+        """Of users' requests."""
+        steps = [step for step in steps if not step.canned]
         by_k = {
             k: Tally(c.steps, c.rounds, tuple(c.drafted.tolist()), tuple(c.accepted.tolist()))
             for k, c in count_by_k(steps).items()

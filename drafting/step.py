@@ -82,6 +82,15 @@ class Step:
     delivery: Delivery | None = None
     """None unless this step wanted drafts from separate drafters."""
 
+    borrowed: bool = False
+    """Some of its drafts came from another release's drafters."""
+
+    canned: bool = False
+    """Its requests are a rollout's canned prompts. A batch of both kinds makes a step for each."""
+
+    disturbed: bool = False
+    """Requests of the other kind have affected its time or its K."""
+
     @property
     def measurable(self) -> bool:
         """Whether `seconds` is the cost of one round at `k`, of prompts, or of both."""

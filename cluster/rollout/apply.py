@@ -2,6 +2,7 @@
 replacing and `decide` the deciding; this joins the two."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -21,8 +22,10 @@ from cluster.ray_internals import (
     serve_details,
 )
 from cluster.rollout.change import Change, Document
-from cluster.rollout.decide import Readings, Watch, WayBack, Windows, baseline_suffices
+from cluster.rollout.decide import Watch, WayBack
+from cluster.rollout.looks import SILENT, Readings, baseline_suffices
 from cluster.rollout.progress import Progress, progress_of
+from cluster.rollout.verdict import LEAST_ROUNDS
 from drafting.errors import PacelineError
 from drafting.fleet.windows import Evidence
 
@@ -33,35 +36,62 @@ _BASELINE_SECONDS = 60.0
 
 
 def measure_baseline(change: Change) -> Evidence:
-    began = time.monotonic()
+    """A release that is down has none, and may still be replaced."""
+    began, found, compared = time.monotonic(), None, change.standard.max_acceptance_drop < 1
     while True:
-        evidence = _evidence(change.name, change.previous, _BASELINE_SECONDS)
-        if baseline_suffices(evidence, time.monotonic() - began):
-            return evidence
+        found = _evidence(change.name, change.previous, _BASELINE_SECONDS, insist=True) or found
+        waited = time.monotonic() - began
+        if baseline_suffices(found or Evidence(), waited, compared and change.drafted_before):
+            break
+        if not _previous_serves(change):
+            return found or Evidence()
         time.sleep(_POLL_SECONDS)
+    if compared and not found:
+        raise PacelineError(
+            f"{change.name}: nothing was applied, since the running release is the baseline and "
+            f"{SILENT} To roll out without a baseline, set rollout.max_acceptance_drop: 1."
+        )
+    return _with_earlier_canned(change, found) if found else Evidence()
+
+
+def _previous_serves(change: Change) -> bool:
+    app = serve_details()["applications"].get(change.name)
+    is_live = app and change.previous and same_release(app["deployed_app_config"], change.previous)
+    return bool(is_live) and progress_of(app, {}).serves
+
+
+def _with_earlier_canned(change: Change, baseline: Evidence) -> Evidence:
+    """A release that is too busy for them may have answered them as it was rolled out. They are
+    accepted no differently now, whereas their latency was that of another time."""
+    if baseline.on_canned.drafted >= LEAST_ROUNDS:
+        return baseline
+    ever = (_evidence(change.name, change.previous, math.inf) or Evidence()).on_canned
+    canned = replace(ever, ms_per_token=baseline.on_canned.ms_per_token)
+    return replace(baseline, canned=canned) if ever.drafted else baseline
 
 
 def roll_forward(
     changes: Sequence[Change], baselines: Mapping[str, Evidence], outer: Document, say: Say
 ) -> str | None:
-    """Why the release is bad, or None once it runs and has proved itself."""
+    """Why the release is bad, or None once it has proved itself and every application is ready."""
     watches, poll = [_watch(change, change.new) for change in changes], _Poller(say)
+    unproved = {change.name for change in changes if change.judged}
     deploy(whole_config({change.name: change.going_forward() for change in changes}, outer))
-    while watches:
+    while True:
+        proved = not unproved  # readings take time, so the last word is a poll's
         for watch, progress in poll(watches):
-            change, now = watch.change, time.monotonic()
+            name, now = watch.change.name, time.monotonic()
             reason = watch.follow(progress, now)
-            if not reason and change.judged:
-                readings = _read(change, watch.windows(now))
-                verdict = watch.judge(readings, baselines[change.name], now)
+            if not reason and name in unproved:
+                verdict = watch.judge(_read(watch, now), baselines[name], now)
                 if verdict.findings:
-                    say(f"{change.name}: {verdict.findings}")
+                    say(f"{name}: {verdict.findings}")
+                    unproved.remove(name)
                 reason = verdict.failure
             if reason:
-                return f"{change.name}: {reason}"
-            if watch.finished(now):
-                watches.remove(watch)
-    return None
+                return f"{name}: {reason}"
+        if proved and all(watch.finished(time.monotonic()) for watch in watches):
+            return None
 
 
 def roll_back(changes: Sequence[Change], outer: Document, say: Say) -> None:
@@ -116,18 +146,22 @@ class _Poller:
         return polled
 
 
-def _read(change: Change, windows: Windows) -> Readings:
-    return Readings(
-        overall=_evidence(change.name, change.new, windows.overall),
-        recent=_evidence(change.name, change.new, windows.recent),
-        old=_evidence(change.name, change.previous, windows.old),
-    )
+def _read(watch: Watch, now: float) -> Readings:
+    change, windows = watch.change, watch.windows(now)
+    overall = _evidence(change.name, change.new, windows.overall, watch.insists)
+    recent = _evidence(change.name, change.new, windows.recent)
+    if windows.recent is not None and not recent:
+        return Readings(None)
+    old = _evidence(change.name, change.previous, windows.old)
+    return Readings(overall, recent or Evidence(), old or Evidence())
 
 
-def _evidence(app: str, document: Document | None, seconds: float | None) -> Evidence:
-    """A release without an Autotuner, or with a silent one, has none."""
-    with contextlib.suppress(RayError, ValueError, AttributeError):
+def _evidence(
+    app: str, document: Document | None, seconds: float | None, insist: bool = False
+) -> Evidence | None:
+    """None if its Autotuner is absent or silent, or is that of another version of Paceline."""
+    with contextlib.suppress(RayError, ValueError, AttributeError, TypeError):
         if document and seconds is not None:
             actor = serve_actor(autotuner_name(app, release_of(document)))
-            return cast(Evidence, ray.get(actor.evidence.remote(seconds), timeout=3))
-    return Evidence()
+            return cast(Evidence, ray.get(actor.evidence.remote(seconds, insist), timeout=3))
+    return None

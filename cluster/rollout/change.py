@@ -21,6 +21,12 @@ class Change:
     drain_s: float
     judged: bool = False
     """Its engines are new, so it must prove itself."""
+    drafts: bool = True
+    """It has a drafter, whose acceptance must then be seen."""
+    drafted_before: bool = True
+    """The same for the previous release."""
+    shares_autotuner: bool = False
+    """Its replicas are replaced within a release, so old and new ones report to one Autotuner."""
     shares_cores: bool = False
     """Replicas on a CPU slow each other down as they start."""
     way_forward: Options = field(default_factory=dict)

@@ -2,14 +2,13 @@
 Ray nor a clock."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from cluster.rollout.change import Change, Document
 from cluster.rollout.journal import Entry
+from cluster.rollout.looks import Readings, Verdict, Windows, early_look, final_look, wants_canned
 from cluster.rollout.progress import Progress, Replicas, progress_of
 from cluster.rollout.surge import SurgePlan
-from cluster.rollout.verdict import LEAST_ROUNDS, poor_acceptance, poor_latency, slowdown
 from drafting.errors import PacelineError
 from drafting.fleet.windows import Evidence
 
@@ -22,7 +21,6 @@ _RESTARTING_KEYS = (
     "gang_scheduling_config",
 )
 """The options of a deployment that Ray's `DeploymentVersion.requires_actor_restart` compares."""
-_BASELINE_WAIT_SECONDS = 15.0
 _UNPLACED_SECONDS = 30.0
 
 
@@ -65,38 +63,6 @@ def refuse_downtime(surge_plans: Iterable[SurgePlan]) -> None:
             )
 
 
-def baseline_suffices(evidence: Evidence, waited_s: float) -> bool:
-    """A release that drafts nothing needs only its latency measured."""
-    ample = bool(evidence.ms_per_token) and not 0 < evidence.drafted < 10 * LEAST_ROUNDS
-    return ample or waited_s > _BASELINE_WAIT_SECONDS
-
-
-@dataclass(frozen=True)
-class Windows:
-    """How many seconds back to read each of the `Readings`. None leaves one empty."""
-
-    overall: float
-    recent: float | None = None
-    old: float | None = None
-
-
-@dataclass(frozen=True)
-class Readings:
-    overall: Evidence
-    """The new release's since it was applied, for its acceptance."""
-    recent: Evidence = field(default_factory=Evidence)
-    """The new release's, for its latency."""
-    old: Evidence = field(default_factory=Evidence)
-    """The old release's over the same time, while both run."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    failure: str | None
-    findings: str | None = None
-    """What the final look has measured."""
-
-
 class Watch:
     """Follows one application."""
 
@@ -113,7 +79,10 @@ class Watch:
         )
         self.began = self._moved_at = now
         self._settled_at: float | None = None
+        self._observed_at: float | None = None
         self._is_settled = False
+        self.insists = True
+        """Whether canned prompts are wanted even if there is traffic."""
         self._replicas: tuple[Replicas, ...] | None = None
         self._starting_since: dict[str, float] = {}
 
@@ -144,31 +113,25 @@ class Watch:
 
     def windows(self, now: float) -> Windows:
         overall, observe_s = now - self.began, self.change.standard.observe_s
+        settled_for = 0.0 if self._settled_at is None else now - self._settled_at
+        if self.change.shares_autotuner:
+            overall = settled_for
         if self._settled_at is not None:
-            return Windows(overall, now - self._settled_at if self.finished(now) else None)
-        if self.change.shares_cores:
+            return Windows(overall, settled_for if self.finished(now) else None)
+        if self.change.shares_cores or self.change.shares_autotuner:
             return Windows(overall)
         return Windows(overall, recent=observe_s, old=observe_s)
 
     def judge(self, readings: Readings, baseline: Evidence, now: float) -> Verdict:
-        """`readings` are those of `windows(now)`."""
-        standard, final = self.change.standard, self.finished(now)
-        if reason := poor_acceptance(readings.overall, baseline, standard, final):
-            return Verdict(reason)
-        slower = poor_latency(readings.recent, baseline, standard)
-        if final:
-            return Verdict(slower, _findings(readings, baseline))
-        # Side by side, the old release shows whether it is the traffic that has changed.
-        return Verdict(slower and poor_latency(readings.recent, readings.old, standard))
-
-
-def _findings(readings: Readings, baseline: Evidence) -> str:
-    overall, ratio = readings.overall, slowdown(readings.recent, baseline)
-    acceptance = "too few drafts to judge acceptance"
-    if overall.drafted >= LEAST_ROUNDS:
-        acceptance = f"{overall.accepted / overall.drafted:.0%} of first drafts accepted"
-    latency = f"{ratio:.2f} times the old latency" if ratio else "no like load to judge latency"
-    return f"{acceptance}; {latency}"
+        """`readings` are those of `windows(now)`. The last verdict has a failure or findings."""
+        self.insists = wants_canned(self.change, readings.overall)
+        if self._settled_at is None or not self.finished(now):
+            return Verdict(early_look(self.change, readings, baseline))
+        if self._observed_at is None:
+            self._observed_at = now
+        self.insists = True
+        waits = now - self._settled_at, now - self._observed_at
+        return final_look(self.change, readings, baseline, *waits)
 
 
 class WayBack:

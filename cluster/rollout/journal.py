@@ -6,6 +6,9 @@ from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from drafting.fleet.windows import Evidence
 
+_FIRST = ("drafted", "accepted", "ms_per_token")
+"""All that a baseline had in version 1. It is read as that of users' requests."""
+
 
 class Entry(BaseModel):
     previous: dict[str, Any] | None
@@ -20,7 +23,7 @@ class Entry(BaseModel):
     def _as_given(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """What version 2 added is left out while it is unset, so version 1 is stored as it was."""
         fields = serialize(self)
-        fields["baseline"] = {k: v for k, v in fields["baseline"].items() if v is not None}
+        fields["baseline"] = {k: v for k, v in fields["baseline"].items() if v or k in _FIRST}
         return {k: v for k, v in fields.items() if v is not None or k == "previous"}
 
 

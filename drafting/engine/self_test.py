@@ -1,4 +1,4 @@
-"""Short concurrent requests that prove an engine, and that measure one which has no traffic.
+"""Short concurrent requests that prove an engine.
 
 A sweep takes K through every value on offer within the same few answers, and the target then scores
 those as prompts. That is cheap, and too small a sample to judge by. So one doubtful token in it has
@@ -27,7 +27,7 @@ from drafting.step import Step
 
 Exchange = Callable[[Plan | None], Awaitable[list[Step]]]
 
-_PROMPTS = (
+PROMPTS = (
     "The three largest cities of Europe, in order, are",
     " one, two, three, one, two, three,",  # it goes on as it is, so even copies are accepted
     "def fibonacci(n):\n    if n < 2:\n        return n\n    return",
@@ -59,8 +59,24 @@ async def _answer(client: Any, prompt: Any, rounds: int = 0, least: int = 0, **m
     return output
 
 
-async def exercise(client: Any, tokens: int = 4 * _TOKENS) -> list[Any]:
-    return await asyncio.gather(*(_answer(client, text, max_tokens=tokens) for text in _PROMPTS))
+def _encode(client: Any, text: str, special: bool) -> list[int]:
+    if (tokenizer := client.tokenizer) is None:
+        return list(text.encode())
+    return list(tokenizer.encode(text, add_special_tokens=special))
+
+
+def prompt_tokens(client: Any, text: str) -> list[int]:
+    context = client.vllm_config.model_config.max_model_len
+    return _encode(client, text, special=True)[: min(_MAX_PROMPT_TOKENS, context // 2)]
+
+
+def prompts_at_once(config: Any) -> tuple[str, ...]:
+    """As many of `PROMPTS` as the engine takes together."""
+    limits = config.scheduler_config
+    at_once = min(limits.max_num_seqs, limits.max_num_queued_reqs or len(PROMPTS))
+    if limits.max_num_queued_tokens:
+        at_once = min(at_once, max(limits.max_num_queued_tokens // _MAX_PROMPT_TOKENS, 1))
+    return PROMPTS[:at_once]
 
 
 def why_ruled_out(config: Any) -> str | None:
@@ -114,11 +130,7 @@ class _Trials:
         config, self._client, self._exchange = client.vllm_config, client, exchange
         self._predicts = bool(_why_drafts_may_lack(config))
         self._context = config.model_config.max_model_len
-        limits = config.scheduler_config
-        at_once = min(limits.max_num_seqs, limits.max_num_queued_reqs or len(_PROMPTS))
-        if limits.max_num_queued_tokens:
-            at_once = min(at_once, max(limits.max_num_queued_tokens // _MAX_PROMPT_TOKENS, 1))
-        self._prompts = _PROMPTS[:at_once]
+        self._prompts = prompts_at_once(config)
 
     async def run(
         self, plan: Plan, ks: list[int], least: int, prompts: int | None = None
@@ -144,18 +156,14 @@ class _Trials:
         return outcome
 
     async def _ask(self, text: str, rounds: int, least: int, most: int) -> Any:
-        prompt = self._encode(text, special=True)[: min(_MAX_PROMPT_TOKENS, self._context // 2)]
+        prompt = prompt_tokens(self._client, text)
         most = max(min(most, self._context - len(prompt) - 1), 1)
         if self._predicts:  # right or wrong, a prediction gives drafts of any length
-            repeated = np.resize(np.array(self._encode(text, special=False), np.int32), 2 * most)
+            tokens = np.array(_encode(self._client, text, special=False), np.int32)
+            repeated = np.resize(tokens, 2 * most)
             wished.set(Wished(Wishes(prediction=repeated.tobytes())))
         given = {"prompt_token_ids": prompt}
         return await _answer(self._client, given, rounds, least, max_tokens=most, logprobs=1)
-
-    def _encode(self, text: str, special: bool) -> list[int]:
-        if (tokenizer := self._client.tokenizer) is None:
-            return list(text.encode())
-        return list(tokenizer.encode(text, add_special_tokens=special))
 
     async def _errors(self, answer: Any) -> list[tuple[float, float]]:
         """When the target reads an answer as a prompt: how far each token's logprob is from that of

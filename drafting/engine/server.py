@@ -22,12 +22,13 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from drafting.engine.arguments import Arguments
+from drafting.engine.exercise import exercise, keep_out_of_metrics
 from drafting.engine.generations import count_senders_tokens, follow_generations
 from drafting.engine.graphs.plan import limited_reach
 from drafting.engine.patches.capacity import refuse_what_does_not_fit
 from drafting.engine.patches.refusals import lift_refusals
 from drafting.engine.scheduling.factory import Answers, Instructions
-from drafting.engine.self_test import exercise, self_test
+from drafting.engine.self_test import self_test
 from drafting.engine.sourcing import Sourcing
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.token_by_token import split_streams
@@ -66,6 +67,7 @@ class Engine:
         lift_refusals(client.vllm_config)
         pass_on_wishes(client)
         follow_generations(client)
+        keep_out_of_metrics(client)
         refuse_what_does_not_fit(client.input_processor)
         if client.vllm_config.speculative_config:
             split_streams(client)
@@ -165,11 +167,9 @@ class Engine:
         await self.exchange(Plan.fixed(max_k))  # its steps and its plan are not the tuner's
         return result
 
-    async def exercise(self) -> None:
-        """Make a little traffic, unless there is some."""
-        if not self.client.output_processor.has_unfinished_requests():
-            with contextlib.suppress(Exception):
-                await exercise(self.client)
+    async def exercise(self, k: int, amid_traffic: bool = False) -> None:
+        """Answer the canned prompts."""
+        await exercise(self.client, k, amid_traffic)
 
     def fail_requests(self) -> None:
         self.client.output_processor.propagate_error(EngineDeadError())

@@ -2,7 +2,7 @@
 
 from drafting.fleet.members import Member
 from drafting.fleet.messages import Settings
-from drafting.fleet.state_file import StateFile
+from drafting.fleet.state_store import Owner, StateStore
 from drafting.tuner.saved_state import Memory
 
 _SECONDS = 2.0
@@ -10,10 +10,11 @@ _SECONDS = 2.0
 
 
 class Backups:
-    def __init__(self) -> None:
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
         self.stale = False
         """Whether there is anything new to keep."""
-        self._file: StateFile | None = None
+        self._file: StateStore | None = None
         self._memories: dict[str, Memory] = {}
         self._serial = 0
         self._saved_at = float("-inf")
@@ -25,7 +26,7 @@ class Backups:
     def open(self, settings: Settings) -> dict[str, Memory]:
         """Use the file that these settings name, and return what it holds."""
         path = settings.state_path if settings.tuning else None
-        self._file = StateFile(path, settings.identity) if path else None
+        self._file = StateStore(path, settings.identity, self._owner) if path else None
         return self._file.load() if self._file else {}
 
     def is_due(self, now: float) -> bool:

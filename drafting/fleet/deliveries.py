@@ -8,7 +8,7 @@ from drafting.step import Delivery, Step
 # A verdict takes both, so that neither a drafter's hiccup nor one slow step makes it.
 _SECONDS, _STEPS = 3.0, 8
 
-_ADVICE: dict[Delivery, str] = {
+ADVICE: dict[Delivery, str] = {
     "unregistered": "no drafter is registered. Unless one is still starting, see in `serve "
     "status` whether the Drafter deployment has failed or is waiting for hardware.",
     "unreachable": "its drafters cannot be reached, do not answer, or send invalid replies. The "
@@ -56,7 +56,7 @@ class Deliveries:
     def warning(self, node: str) -> str | None:
         if not self._reason:
             return None
-        return f"A target on {node} gets no drafts: {_ADVICE[self._reason]}"
+        return f"A target on {node} gets no drafts: {ADVICE[self._reason]}"
 
 
 def _is_long(step_seconds: list[float]) -> bool:

@@ -3,15 +3,17 @@
 import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from drafting.fleet.backup import Backups
-from drafting.fleet.drafters import Drafters
+from drafting.fleet.drafters import Drafters, can_borrow
 from drafting.fleet.failures import Failures
+from drafting.fleet.measuring import exercise_for, why_drafts_lack
 from drafting.fleet.members import Members
 from drafting.fleet.messages import Backup, Pin, Reply, Report, Settings, Sync
-from drafting.fleet.pins import later, next_pin
+from drafting.fleet.pins import fixed_k, later, next_pin
+from drafting.fleet.state_store import Owner
 from drafting.fleet.status import DrafterStatus, Status, describe
 from drafting.fleet.tuners import Tuners
 from drafting.fleet.windows import Evidence, Ledger
@@ -30,6 +32,7 @@ class Fleet:
         settings: Settings,
         clock: Callable[[], float] = time.monotonic,
         on_decision: Callable[[str, Decision], None] | None = None,
+        owner: Owner | None = None,
     ) -> None:
         self._clock, self._on_decision = clock, on_decision
         self._id = uuid.uuid4().hex
@@ -37,7 +40,7 @@ class Fleet:
         self.failures = Failures(logger, clock=clock)
         self._failed_at = 0.0
         self._members, self._drafters = Members(), Drafters()
-        self._ledger, self._backups = Ledger(), Backups()
+        self._ledger, self._backups = Ledger(), Backups(owner or Owner())
         self._tuners = Tuners(settings, {})
         with self.failures.survived():
             self._tuners.recall(self._backups.open(settings))
@@ -50,10 +53,13 @@ class Fleet:
         if report.sync:
             self._sync(report.sync)
         member = self._members.hear(report, now)
-        self._ledger.add(now, steps)
+        settings = self._tuners.settings
+        k = fixed_k(settings, self.current_pin, replica.held)
+        self._ledger.add(now, steps, k)
+        exercise = exercise_for(settings, k, self._ledger.is_insisted_on(now))
         with self.failures.survived():
             self._tuners.learn(replica, steps, now)
-        self._backups.stale |= bool(steps)
+        self._backups.stale |= any(not step.canned for step in steps)
         if self._backups.is_due(now):
             with self.failures.survived():
                 self.save()
@@ -62,8 +68,8 @@ class Fleet:
             plan=self._tuners.plan(replica, self.current_pin),
             pin=self.current_pin,
             backup=Backup(self._id, self._members.totals, self._backups.news_for(member)),
-            drafters=tuple(drafter.endpoint for drafter in self._drafters.live(now)),
-            exercise=self._ledger.wants_traffic(now),
+            drafters=self._drafters.endpoints(now),
+            exercise=exercise if self._ledger.wants_traffic(now) else None,
             outlook=replace(outlook, failed_at=self._failed_at, failing=failing),
         )
 
@@ -110,9 +116,20 @@ class Fleet:
         """A separate drafter says where it is and how it fares."""
         self._drafters.register(endpoint, status, self._clock())
 
-    def evidence(self, seconds: float) -> Evidence:
-        """That of the last `seconds`. If there is no traffic, asking makes replicas make some."""
-        return self._ledger.ask(self._clock(), seconds)
+    def borrow(self, endpoint: Endpoint, identity: Mapping[str, str]) -> bool:
+        """Another release's drafter offers itself. Returns whether any target here will dial it."""
+        now = self._clock()
+        if suits := can_borrow(self._tuners.settings.identity, identity):
+            self._drafters.borrow(endpoint, now)
+        return suits and bool(self._members.live(now))
+
+    def evidence(self, seconds: float, insist: bool = False) -> Evidence:
+        """That of the last `seconds`. Asking has replicas answer the canned prompts if there is no
+        traffic, and insisting even if there is."""
+        now = self._clock()
+        replicas = len(self._members.live(now))
+        lack = why_drafts_lack(self._ledger, now - seconds, replicas, self.current_pin.k)
+        return replace(self._ledger.ask(now, seconds, insist), lack=lack)
 
     def pin(self, k: int | None) -> None:
         max_k = self._tuners.settings.max_k

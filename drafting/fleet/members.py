@@ -26,9 +26,10 @@ class Member:
     deliveries: Deliveries = field(default_factory=Deliveries)
 
     def add(self, steps: list[Step], now: float) -> None:
-        self.activity.add(steps)
-        self.deliveries.add(steps)
-        self.worked_at = now
+        if users := [step for step in steps if not step.canned]:
+            self.activity.add(users)
+            self.deliveries.add(users)
+            self.worked_at = now
 
     def warnings(self, settings: Settings, pin: Pin) -> list[str]:
         undrafted = None if pin.k == 0 else self.deliveries.warning(self.replica.node)
@@ -86,8 +87,7 @@ class Members:
         member.totals += news
         self._counted += news
         member.heard_at = now
-        if report.steps:
-            member.add(report.steps, now)
+        member.add(report.steps, now)
         return member
 
     def live(self, now: float) -> list[Member]:

@@ -98,11 +98,22 @@ class Outlook:
 
 
 @dataclass(frozen=True)
+class Exercise:
+    """A rollout needs a replica to answer the canned prompts."""
+
+    lengths: tuple[int, ...]
+    """Once at each K. The first drafts, if the release can."""
+    at_start: bool = False
+    """Even before it takes traffic."""
+    amid_traffic: bool = False
+    """Even beside users' requests."""
+
+
+@dataclass(frozen=True)
 class Reply:
     plan: Plan
     pin: Pin
     backup: Backup
     drafters: tuple[Endpoint, ...]
-    exercise: bool
-    """A rollout needs evidence, and there is no traffic to give it."""
+    exercise: Exercise | None
     outlook: Outlook

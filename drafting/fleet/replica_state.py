@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from drafting.counts import Totals
+from drafting.counts import Totals, first_drafts
 from drafting.fleet.failures import failure_warning
 from drafting.fleet.members import SILENT_SECONDS, Member
 from drafting.fleet.messages import Backup, Outlook, Pin, Replica, Reply, Report, Settings, Sync
@@ -34,7 +34,7 @@ class ReplicaState:
         self.pin, self.outlook = Pin(), Outlook()
         self.k = settings.max_k
         """That of most recent steps."""
-        self.waited, self.stalls = 0.0, 0
+        self.waited, self.stalls, self.canned_drafts = 0.0, 0, 0
         self._own, self._clock = Member(replica), clock
         self._backup = Backup()
         self._steps: list[Step] = []
@@ -62,8 +62,9 @@ class ReplicaState:
         own.totals += Totals.of(steps)
         own.add(steps, self._clock())
         self.k = next((k for k, _ in own.activity.steps_by_k().most_common(1)), self.k)
-        self.waited += sum(step.waited for step in steps)
-        self.stalls += sum(step.stalls for step in steps)
+        self.waited += sum(step.waited for step in steps if not step.canned)
+        self.stalls += sum(step.stalls for step in steps if not step.canned)
+        self.canned_drafts += first_drafts(s for s in steps if s.canned).drafted_tokens
         self._steps += steps
 
     def report(self) -> Report:

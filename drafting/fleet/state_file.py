@@ -1,13 +1,16 @@
-"""The file at `autotune.state_path`, from which a restarted tuner begins warm."""
+"""A file of tuner state, from which a restarted tuner begins warm."""
 
+import contextlib
 import errno
 import itertools
 import os
+import uuid
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import ValidationError, model_validator
 
+from drafting.spec import is_commit
 from drafting.tuner.saved_state import Memory, Record
 
 _MAX_BYTES = 16 << 20
@@ -43,18 +46,37 @@ class StateFile:
     def warning(self) -> str | None:
         return self._save_warning or self._load_warning
 
+    def peek(self) -> dict[str, Memory]:
+        """What another owner's file holds, if that is of use. It is left as it is."""
+        try:
+            contents = self._read()
+        except (OSError, ValidationError):
+            return {}
+        return contents.by_hardware if self._suits(contents) else {}
+
+    def _read(self) -> _Contents:
+        if self._path.exists() and not self._path.is_file():
+            raise OSError(errno.EINVAL, "it is not a regular file")
+        with self._path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+        return _Contents.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
+
+    def _suits(self, contents: _Contents) -> bool:
+        """State that names no commit, as from before commits were resolved, may be of this one."""
+        theirs, ours = dict(contents.identity), dict(self._identity)
+        for key in ("revision", "drafter_revision"):
+            if is_commit(ours.get(key)) and not is_commit(theirs.get(key)):
+                theirs[key] = ours[key]
+        return theirs == ours
+
     def load(self) -> dict[str, Memory]:
         try:
-            if self._path.exists() and not self._path.is_file():
-                raise OSError(errno.EINVAL, "it is not a regular file")
-            with self._path.open("rb") as file:
-                raw = file.read(_MAX_BYTES + 1)
             try:
-                contents = _Contents.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
+                contents = self._read()
             except ValidationError:
                 self._set_aside("is damaged, or not tuner state that this release can read")
                 return {}
-            if contents.identity == self._identity:
+            if self._suits(contents):
                 return contents.by_hardware
             self._set_aside("was learned for another target or drafter")
         except FileNotFoundError:
@@ -78,7 +100,7 @@ class StateFile:
             identity=self._identity,
             by_hardware=by_hardware,
         )
-        partial = Path(f"{self._path}.{os.getpid()}.partial")
+        partial = Path(f"{self._path}.{uuid.uuid4().hex[:8]}.partial")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             partial.write_text(contents.model_dump_json(indent=1), encoding="utf-8")
@@ -86,6 +108,8 @@ class StateFile:
             self._save_warning = None
         except OSError as error:
             self._save_warning = self._unusable(error)
+            with contextlib.suppress(OSError):
+                partial.unlink()
 
     def _unusable(self, error: OSError) -> str:
         return (

@@ -76,7 +76,7 @@ class Tuners:
     def learn(self, replica: Replica, steps: list[Step], now: float) -> None:
         if self.settings.tuning and not replica.held:
             pool = self._pool_of(replica)
-            pool.pending += steps
+            pool.pending += (step for step in steps if not step.canned and not step.disturbed)
             if pool.is_due(now):
                 pool.replan(now)
 

@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
+from typing import NamedTuple
 
-from drafting.counts import first_drafts
+from drafting.counts import Tokens, first_drafts
 from drafting.plan import band_of
 from drafting.sources import HISTORY
 from drafting.step import Step
@@ -13,6 +14,7 @@ from drafting.step import Step
 _ENTRIES = 20_000
 _LEAST_SAMPLES = 5
 _IDLE_SECONDS = 3.0
+_WANTED_SECONDS = 5.0
 
 _WINDOW_SECONDS = 3.0
 _WINDOW_STEPS = 500
@@ -20,6 +22,8 @@ _WINDOW_STEPS = 500
 
 @dataclass(frozen=True)
 class Evidence:
+    """That of users' requests. Steps with another release's drafts are no part of it."""
+
     drafted: int = 0
     """Rounds that the drafter had, or would have had without lookups."""
     accepted: int = 0
@@ -27,18 +31,31 @@ class Evidence:
     ms_per_token: dict[int, float] = field(default_factory=dict)
     """The median time between one request's tokens, by band of batch size. Rounds drafted from the
     history are left out, since a new release has none yet."""
+    canned: "Evidence | None" = None
+    """The same for the canned prompts. Their latency is at the best K that users could get."""
+    empty: int = 0
+    """Steps for which separate drafters answered with no tokens."""
+    lack: str | None = None
+    """If there are too few drafts: the likeliest cause, and its cure."""
+
+    @property
+    def on_canned(self) -> "Evidence":
+        return self.canned or Evidence()
 
 
-class Ledger:
-    def __init__(self) -> None:
-        self._entries: deque[tuple[float, Evidence]] = deque(maxlen=_ENTRIES)
-        self._wanted_until = float("-inf")
+class _Entry(NamedTuple):
+    at: float
+    first: Tokens
+    ms_per_token: dict[int, float]
+    deliveries: Counter[str]
+    k: int | None = None
+    """Of a canned step. Users' steps are pooled, at whatever K they were given."""
 
-    def add(self, now: float, steps: Sequence[Step]) -> None:
-        if not steps:
-            return
+    @classmethod
+    def of(cls, at: float, steps: Sequence[Step], timed: bool = True) -> "_Entry":
+        own = [step for step in steps if not step.borrowed]
         waited, tokens = defaultdict[int, float](float), defaultdict[int, int](int)
-        for step in (step for step in steps if not step.prefill_tokens):
+        for step in (step for step in own if timed and not (step.prefill_tokens or step.disturbed)):
             rounds = step.accepted
             if step.mix and HISTORY in step.mix.sources:
                 pairs = zip(step.accepted, step.mix.sources, strict=True)
@@ -47,29 +64,63 @@ class Ledger:
                 waited[band := band_of(len(step.accepted))] += step.seconds * len(rounds)
                 tokens[band] += len(rounds) + sum(rounds)
         times = {band: 1000 * waited[band] / tokens[band] for band in waited}
-        first = first_drafts(steps)
-        self._entries.append((now, Evidence(first.drafted_tokens, first.accepted_tokens, times)))
+        deliveries = ("borrowed" if s.borrowed else s.delivery for s in steps if s.delivery)
+        return cls(at, first_drafts(own), times, Counter[str](deliveries))
+
+
+def _summed(entries: Iterable[_Entry], start: float) -> Evidence:
+    recent = [entry for entry in entries if entry.at >= start]
+    samples = defaultdict[tuple[int, int | None], list[float]](list)
+    for entry in recent:
+        for band, ms in entry.ms_per_token.items():
+            samples[band, entry.k].append(ms)
+    medians = [(median(ms), band) for (band, _), ms in samples.items() if len(ms) >= _LEAST_SAMPLES]
+    return Evidence(
+        sum(entry.first.drafted_tokens for entry in recent),
+        sum(entry.first.accepted_tokens for entry in recent),
+        {band: ms for ms, band in sorted(medians, reverse=True)},
+        empty=sum(entry.deliveries["empty"] for entry in recent),
+    )
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._users: deque[_Entry] = deque(maxlen=_ENTRIES)
+        self._canned: deque[_Entry] = deque(maxlen=_ENTRIES)
+        self._asked_at = self._insisted_at = float("-inf")
+
+    def add(self, now: float, steps: Sequence[Step], fixed_k: int | None = None) -> None:
+        """`fixed_k` is what users get, unless K is tuned."""
+        if users := [step for step in steps if not step.canned]:
+            self._users.append(_Entry.of(now, users))
+        for step in (step for step in steps if step.canned):  # a GPU's all fit in a report or two
+            entry = _Entry.of(now, [step], timed=fixed_k in (None, step.k))
+            self._canned.append(entry._replace(k=step.k))
+
+    def is_insisted_on(self, now: float) -> bool:
+        return now - self._insisted_at < _WANTED_SECONDS
 
     def wants_traffic(self, now: float) -> bool:
-        """Whether it was lately asked, and had no fresh steps."""
-        return now < self._wanted_until
+        """Whether it was lately asked and has no users, or was insisted on."""
+        idle = not self._users or now - self._users[-1].at >= _IDLE_SECONDS
+        return self.is_insisted_on(now) or (idle and now - self._asked_at < _WANTED_SECONDS)
 
-    def ask(self, now: float, seconds: float) -> Evidence:
-        if not self._entries or now - self._entries[-1][0] >= _IDLE_SECONDS:
-            self._wanted_until = now + _IDLE_SECONDS
+    def ask(self, now: float, seconds: float, insist: bool = False) -> Evidence:
+        self._asked_at = now
+        if insist:
+            self._insisted_at = now
         return self.since(now - seconds)
 
     def since(self, start: float) -> Evidence:
-        recent = [entry for at, entry in self._entries if at >= start]
-        samples = defaultdict[int, list[float]](list)
-        for entry in recent:
-            for band, ms in entry.ms_per_token.items():
-                samples[band].append(ms)
-        return Evidence(
-            sum(entry.drafted for entry in recent),
-            sum(entry.accepted for entry in recent),
-            {band: median(ms) for band, ms in samples.items() if len(ms) >= _LEAST_SAMPLES},
-        )
+        canned = _summed(self._canned, start)
+        return replace(_summed(self._users, start), canned=canned if canned != Evidence() else None)
+
+    def deliveries(self, start: float) -> Counter[str]:
+        counts = Counter[str]()
+        for entry in (*self._users, *self._canned):
+            if entry.deliveries and entry.at >= start:
+                counts.update(entry.deliveries)
+        return counts
 
 
 class Activity:

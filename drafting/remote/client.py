@@ -62,6 +62,8 @@ class RemoteDrafts:
         """Times that a drafter kept the target waiting in vain, and was set aside for it."""
         self.confidences: dict[str, list[float]] = {}
         """Of the drafts of the latest round."""
+        self.borrowed = False
+        """Whether another release's drafter gave any of them."""
         self._least_chance = 0.0
         self._vocab_size = vocab_size
         self._inbox: Inbox = queue.Queue(maxsize=1024)
@@ -124,7 +126,7 @@ class RemoteDrafts:
         self._round, self._drafting = self._round + 1, k > 0
         self._asked_at, self._batch = now, len(committed)
         self._awaited, self._drafts, self.confidences = set(), {}, {}
-        self._least_chance = least_chance
+        self._least_chance, self.borrowed = least_chance, False
         if k and committed:
             self._k = k
             self._commit(committed)
@@ -221,7 +223,9 @@ class RemoteDrafts:
         if not (usable := [drafter for drafter in self._drafters.values() if drafter.usable]):
             return None
         self.release([name])
-        drafter = min(usable, key=lambda d: (len(d.sequences), d.placed))
+        drafter = min(
+            usable, key=lambda d: (d.channel.endpoint.borrowed, len(d.sequences), d.placed)
+        )
         drafter.placed += 1
         sequence = self._sequences[name] = _Sequence(name, next(self._ids), drafter)
         drafter.sequences[sequence.id] = sequence
@@ -283,6 +287,7 @@ class RemoteDrafts:
                 self._awaited.remove(sequence)
                 self._drafts[sequence.name] = draft.tokens[: self._k]
                 self.confidences[sequence.name] = draft.confidences
+                self.borrowed |= drafter.channel.endpoint.borrowed
                 sequence.drafted_in, drafter.owed_since = self._round, None
             elif not draft.tokens:
                 sequence.priming_since = None

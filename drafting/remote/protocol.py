@@ -32,6 +32,8 @@ class Endpoint:
     host: str
     port: int
     secret: str = field(repr=False)
+    borrowed: bool = False
+    """It belongs to another release, and serves this one while that has none of its own."""
 
 
 class Hello(msgspec.Struct):

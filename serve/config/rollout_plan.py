@@ -156,10 +156,19 @@ def _change(
     return replace(
         change,
         judged=plan.restarts or plan.resumed,
+        drafts=_must_draft(plan.app, standard),
+        drafted_before=bool(plan.old and _must_draft(plan.old, standard)),
+        shares_autotuner=same_release(previous, new),
         shares_cores=plan.app.config.accelerator.is_cpu,
         way_forward=options,
         way_back={key: options[key] for key in in_both if key in options},
     )
+
+
+def _must_draft(app: App, standard: Standard) -> bool:
+    """`lookup` has no drafter, and `ngram` rightly gives nothing unless a text repeats."""
+    method = app.config.drafter.method if app.config.drafter else "lookup"
+    return standard.min_acceptance > 0 if method == "ngram" else method != "lookup"
 
 
 def _options_in_force(live: Document, new: Document) -> dict[str, dict[str, float]]:

@@ -5,17 +5,28 @@ import time
 from functools import partial
 
 import ray
+from ray import serve
+from ray.serve.exceptions import RayServeException
 
 from cluster.ray_internals import AUTOTUNER
 from drafting.errors import WARNING_PREFIX, PacelineError
 from drafting.fleet.fleet import Fleet
 from drafting.fleet.messages import Pin, Reply, Report
+from drafting.fleet.state_store import Owner
 from drafting.fleet.status import DatedStatus, DrafterStatus, Status
 from drafting.fleet.windows import Evidence
 from drafting.remote.protocol import Endpoint
 from drafting.sources.history import Answer
 from serve.config import Config
 from serve.telemetry.tracing import start_tracing, trace_decision
+
+
+def _owner() -> Owner:
+    try:
+        context = serve.get_deployment_actor_context()
+    except RayServeException:  # a benchmark runs it without Serve
+        return Owner()
+    return Owner(context.app_name, context.code_version or "")
 
 
 @ray.remote
@@ -32,7 +43,7 @@ class Autotuner:
         if provider := start_tracing(config.tracing, AUTOTUNER, sample_all=True):
             tracer = provider.get_tracer("paceline")
             on_decision = partial(trace_decision, tracer, settings.method or "none")
-        self._fleet = Fleet(settings, on_decision=on_decision)
+        self._fleet = Fleet(settings, on_decision=on_decision, owner=_owner())
         self._noted = self._fleet.failures.noted
         self._since = time.time()
 
@@ -48,13 +59,17 @@ class Autotuner:
         with self._noted():
             self._fleet.register(endpoint, status)
 
+    def borrow(self, endpoint: Endpoint, identity: dict[str, str]) -> bool:
+        with self._noted():
+            return self._fleet.borrow(endpoint, identity)
+
     def dated_status(self) -> DatedStatus:
         with self._noted():
             return DatedStatus(self._since, self._fleet.status())
 
-    def evidence(self, seconds: float) -> Evidence:
+    def evidence(self, seconds: float, insist: bool = False) -> Evidence:
         with self._noted():
-            return self._fleet.evidence(seconds)
+            return self._fleet.evidence(seconds, insist)
 
     def current_pin(self) -> Pin:
         return self._fleet.current_pin

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from drafting.fleet.failures import Failures
-from drafting.fleet.messages import Reply, Settings
+from drafting.fleet.messages import Exercise, Reply, Settings
 from drafting.fleet.replica_state import ReplicaState
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
@@ -26,12 +26,14 @@ logger = logging.getLogger("ray.serve")
 
 _EXCHANGE_SECONDS = 0.35
 _HEARTBEAT_SECONDS = 0.7
+_REST_SECONDS = 5.0
+_START_SECONDS, _START_TRIES, _START_DRAFTS = 60.0, 2, 40
 _AUTOTUNER_FAILED = "A call to the Autotuner failed, and serving goes on: {}"
 _LOOP_FAILED = "Paceline's control loop failed, and serving goes on: {}"
 
 
 class ControlLoop:
-    """Two loops, so that neither a long step nor a lost Autotuner holds up the other side."""
+    """Separate loops, so that neither a long step nor a lost Autotuner holds up the rest."""
 
     def __init__(self, engine: "Engine", state: ReplicaState) -> None:
         self.state, self.autotuner = state, AutotunerClient()
@@ -41,8 +43,10 @@ class ControlLoop:
         self._exchange_now, self._report_now = asyncio.Event(), asyncio.Event()
         self._reporting = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
-        self._exercising: asyncio.Task[None] | None = None
+        self._wanted: Exercise | None = None
+        self._exercise_now = asyncio.Event()
         self._asked_at: float | None = None
+        self._failures = Failures(logger, _LOOP_FAILED.format)
         self._autotuner_failures = Failures(logger, _AUTOTUNER_FAILED.format)
 
     async def start(self) -> None:
@@ -55,6 +59,32 @@ class ControlLoop:
             asyncio.create_task(_repeat(self._exchange, self._exchange_now, _EXCHANGE_SECONDS)),
             asyncio.create_task(_repeat(self.report, self._report_now, _HEARTBEAT_SECONDS)),
         ]
+        with self._failures.survived(), contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._exercise_alone(), _START_SECONDS)
+        self._tasks.append(
+            asyncio.create_task(_repeat(self._exercise, self._exercise_now, _REST_SECONDS))
+        )
+
+    async def _exercise_alone(self) -> None:
+        """A busy replica may never again be without users, or be allowed to draft."""
+        if not (wanted := self._wanted) or not wanted.at_start:
+            return
+        for k in wanted.lengths:
+            await self._engine.exercise(k)
+        for _ in range(_START_TRIES):  # separate drafters take a few steps to join in
+            if not self._drafters or self.state.canned_drafts >= _START_DRAFTS:
+                return
+            await self._engine.exercise(wanted.lengths[0])
+
+    async def _exercise(self) -> None:
+        if not (wanted := self._wanted) or not self.state.connected or self._engine.dead:
+            return
+        began, (drafting, *others) = time.monotonic(), wanted.lengths
+        await self._engine.exercise(drafting, wanted.amid_traffic)
+        for k in others:
+            await self._engine.exercise(k)
+        # The tuner and the rollout need steps that have users alone.
+        await asyncio.sleep(min(time.monotonic() - began, _REST_SECONDS))
 
     def configure(self, settings: Settings) -> None:
         self.state.configure(settings)
@@ -98,9 +128,9 @@ class ControlLoop:
             if reply.pin != self.state.pin:
                 self._exchange_now.set()
             self.state.receive(reply)
-        self._plan, self._drafters = reply.plan, reply.drafters
-        if reply.exercise and self._tasks and (not self._exercising or self._exercising.done()):
-            self._exercising = asyncio.create_task(self._engine.exercise())
+        self._plan, self._drafters, self._wanted = reply.plan, reply.drafters, reply.exercise
+        if reply.exercise:
+            self._exercise_now.set()
 
     async def call(self, method: str, *args: Any) -> Any:
         """This release's Autotuner."""

@@ -18,6 +18,8 @@ from serve.deployments.health import StallDetector
 from serve.deployments.startup import starting
 
 _REPORT_SECONDS = 0.7
+_LEND_SECONDS = 2.0
+_DIALLING_SECONDS = 3.0
 _FROZEN_SECONDS = 30.0
 
 
@@ -31,7 +33,25 @@ class Drafter:
             name = context.replica_tag
             self._drafter = await asyncio.to_thread(DrafterProcess, spec, name, host, share)
         self._stalls = StallDetector(config.limits.max_step_s, frozen_s=_FROZEN_SECONDS)
-        self._reporting = asyncio.create_task(self._report())
+        self._identity = config.fleet_settings().identity
+        self._tasks = [asyncio.create_task(self._report()), asyncio.create_task(self._lend())]
+        if await self._offer():  # Serve stops an old drafter as soon as this one has started
+            await asyncio.sleep(_DIALLING_SECONDS)
+
+    @property
+    def _answers(self) -> bool:
+        return time.monotonic() - self._drafter.heard_at < 5 * _REPORT_SECONDS
+
+    async def _offer(self) -> bool:
+        """Drafters turn over sooner than targets, so they serve the other release's as well."""
+        offer = self._drafter.endpoint, self._identity
+        return any(await AutotunerClient().call_other_releases("borrow", *offer))
+
+    async def _lend(self) -> None:
+        while self._drafter.process.poll() is None:
+            await asyncio.sleep(_LEND_SECONDS)
+            if self._answers:
+                await self._offer()
 
     async def _report(self) -> None:
         autotuner, drafter = AutotunerClient(), self._drafter
@@ -39,7 +59,7 @@ class Drafter:
             status = DrafterStatus(
                 id=drafter.endpoint.id, node=socket.gethostname(), **drafter.load.model_dump()
             )
-            if time.monotonic() - drafter.heard_at < 5 * _REPORT_SECONDS:
+            if self._answers:
                 with contextlib.suppress(AutotunerUnreachableError):
                     await autotuner.call("register", drafter.endpoint, status)
             await asyncio.sleep(_REPORT_SECONDS)

@@ -14,20 +14,24 @@ from tests.tiny import args_for
 
 
 class Deployed:
-    def __init__(self, nodes, models, folder, count):
+    def __init__(self, nodes, models, folder, count, pair="draft_model"):
+        self._pair = pair
         self.nodes, self._models, self._count = nodes, models, count
         self._path, self._port = folder / "config.yaml", free_port()
         self.url = f"http://127.0.0.1:{self._port}"
         self.http = httpx.Client(base_url=self.url, timeout=HANG_SECONDS, trust_env=False)
 
-    def args(self, pair="draft_model", rollout=None, **engine_args):
-        args = args_for(self._models, pair, **engine_args)
+    def args(self, pair=None, rollout=None, **engine_args):
+        args = args_for(self._models, pair or self._pair, **engine_args)
         args["target"]["replicas"] = self._count
         # Engines share this machine's cores, so their latency says nothing about a release.
         return args | {"rollout": {"observe_s": 1, "max_slowdown": 1000} | (rollout or {})}
 
     def max_model_len(self):
         return self.http.get("/v1/models").json()["data"][0]["max_model_len"]
+
+    def status(self):
+        return self.http.get("/speculation").raise_for_status().json()
 
     def running_args(self):
         return self.args(max_model_len=self.max_model_len())
@@ -73,12 +77,12 @@ class Deployed:
 
 
 @contextlib.contextmanager
-def deployed(models, folder, cores, count, others=()):
+def deployed(models, folder, cores, count, others=(), pair="draft_model"):
     """`count` replicas of a core each, on worker nodes with these numbers of `cores`."""
     with ray_cluster() as nodes:
         for number in cores:
             nodes.add(num_cpus=number)
-        chat = Deployed(nodes, models, folder, count)
+        chat = Deployed(nodes, models, folder, count, pair)
         with chat.http:
             chat.rollout(chat.args(), others=others)
             yield chat

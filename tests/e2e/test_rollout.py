@@ -1,9 +1,15 @@
 """One replica with room to surge, shared by the tests. Each starts from whichever release runs."""
 
-import pytest
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+import ray
+
+from cluster.ray_internals import autotuner_name, release_of, serve_actor
+from tests.clusters import replicas
 from tests.e2e.rollouts import configs, deployed, replica_ids
-from tests.servers import eventually
+from tests.servers import eventually, samples
 
 NEIGHBOUR = {"name": "other", "import_path": "tests.e2e.neighbour:app", "route_prefix": "/other"}
 
@@ -50,6 +56,47 @@ def test_a_useless_drafter_is_rolled_back_and_fails_no_request(chat, plain_text)
     args = chat.next_args(pair="useless", rollout={"observe_s": 600, "min_acceptance": 0.3})
     with chat.pinned(2):
         assert "first drafts accepted" in rolled_back(chat, args, plain_text)
+
+
+@pytest.mark.extended
+def test_a_release_is_measured_under_a_pin_of_0_and_users_get_no_drafts(chat, plain_text):
+    strict = {"observe_s": 0, "min_acceptance": 0.3}
+    with chat.pinned(0):
+        with chat.failing_no_request(plain_text):
+            output = chat.rollout(chat.next_args(rollout=strict))
+        assert "first drafts accepted on canned prompts" in output
+        assert (chat.status()["pinned"], chat.status()["drafted_tokens"]) == (0, 0)
+        reason = rolled_back(chat, chat.next_args(pair="useless", rollout=strict), plain_text)
+    assert "on canned prompts, under the floor" in reason
+
+
+@pytest.mark.extended
+def test_an_idle_rollout_is_judged_and_leaves_no_trace_of_its_prompts(chat, tmp_path):
+    autotune = {"autotune": {"state_path": str(tmp_path / "state.json")}}
+    output = chat.rollout(chat.next_args(rollout={"observe_s": 0}) | autotune)
+    assert "accepted on canned prompts; " in output
+    assert "times the old latency" in output
+    status = chat.status()
+    assert (status["by_k"], [tuner["steps"] for tuner in status["tuners"].values()]) == ({}, [0])
+    assert not [sample for sample in samples(chat.http) if sample.name == "paceline_steps_total"]
+    assert (tmp_path / "state.json.owner").read_text().startswith("chat-")
+
+
+@pytest.mark.extended
+def test_a_release_whose_autotuner_stays_away_is_rolled_back(chat, plain_text):
+    before, args = replica_ids(), chat.next_args(rollout={"observe_s": 10})
+    with ThreadPoolExecutor() as pool:
+        reason = pool.submit(rolled_back, chat, args, plain_text)
+        eventually(lambda: len(replicas()) == 1 and not replica_ids() & before)
+        release = release_of(configs()["chat"])
+
+        def kept_down_until_the_way_back():
+            with contextlib.suppress(ValueError):
+                ray.kill(serve_actor(autotuner_name("chat", release)))
+            return reason.done() or release_of(configs()["chat"]) != release
+
+        eventually(kept_down_until_the_way_back)
+        assert "its Autotuner does not answer" in reason.result()
 
 
 @pytest.mark.extended

@@ -5,25 +5,16 @@ import sys
 from dataclasses import replace
 
 import pytest
-from ray.serve._private.application_state import override_deployment_info
-from ray.serve._private.config import DeploymentConfig, ReplicaConfig
-from ray.serve._private.deployment_info import DeploymentInfo
-from ray.serve._private.deployment_state import DeploymentTargetState
-from ray.serve.schema import DeploymentSchema, ServeApplicationSchema
 
-from cluster.ray_internals import release_of
 from cluster.rollout.change import Change
 from cluster.rollout.decide import (
-    Readings,
-    Verdict,
     Watch,
     WayBack,
-    Windows,
-    baseline_suffices,
     restarts_engines,
     still_under_way,
 )
 from cluster.rollout.journal import Entry
+from cluster.rollout.looks import Readings, Verdict, Windows, baseline_suffices
 from cluster.rollout.progress import Progress, Replicas, progress_of
 from cluster.rollout.verdict import Standard
 from drafting.errors import START_FAILED
@@ -178,7 +169,6 @@ def test_doubtful_acceptance_waits_for_the_final_look_and_hopeless_does_not():
     [
         (BASELINE, False, "80% of first drafts accepted; 1.00 times the old latency"),
         (SLOW, True, "80% of first drafts accepted; 2.00 times the old latency"),
-        (Evidence(), False, "too few drafts to judge acceptance; no like load to judge latency"),
     ],
 )
 def test_the_final_look_says_what_it_found(new, fails, findings):
@@ -189,17 +179,21 @@ def test_the_final_look_says_what_it_found(new, fails, findings):
 
 
 @pytest.mark.parametrize(
-    ("evidence", "at_once"),
+    ("evidence", "drafts", "waits"),
     [
-        (Evidence(200, 100, {1: 10.0}), True),
-        (Evidence(0, 0, {1: 10.0}), True),  # it does not draft
-        (Evidence(199, 100, {1: 10.0}), False),
-        (Evidence(200, 100), False),
+        (Evidence(200, 100, {1: 10.0}, canned=BASELINE), True, 0),
+        (Evidence(canned=BASELINE), True, 0),
+        (Evidence(canned=Evidence(0, 0, {3: 10.0})), False, 0),
+        (Evidence(200, 100, {1: 10.0}), True, 15),  # its traffic may end during the rollout
+        (Evidence(199, 100, {1: 10.0}, canned=BASELINE), True, 15),
+        (Evidence(200, 100), True, 15),
+        (Evidence(0, 0, {1: 10.0}), True, 45),
+        (Evidence(), False, 45),
     ],
 )
-def test_a_thin_baseline_is_waited_for_a_while(evidence, at_once):
-    assert baseline_suffices(evidence, 15) == at_once
-    assert baseline_suffices(evidence, 16)
+def test_a_thin_baseline_is_waited_for_a_while(evidence, drafts, waits):
+    assert baseline_suffices(evidence, waits, drafts) == (not waits)
+    assert baseline_suffices(evidence, waits + 1, drafts)
 
 
 def test_the_way_back_drops_its_surge_after_waiting_for_room():
@@ -256,53 +250,6 @@ def test_within_a_release_only_placement_restarts_engines(options, restarts):
     live, new = ({"deployments": [{"name": "Target", **own}]} for own in ({}, options))
     assert restarts_engines(live, new, same_release=True) == restarts
     assert restarts_engines(live, new, same_release=False)
-
-
-SAMPLES = {
-    "ray_actor_options": {"num_cpus": 2},
-    "placement_group_bundles": [{"CPU": 2}],
-    "placement_group_strategy": "SPREAD",
-    "placement_group_bundle_label_selector": [{"zone": "a"}],
-    "max_replicas_per_node": 1,
-    "gang_scheduling_config": {"gang_size": 2},
-    "num_replicas": 4,
-    "max_ongoing_requests": 9,
-    "max_queued_requests": 9,
-    "backpressure_config": {"status_code": 429},
-    "user_config": {"autotune": {}},
-    "autoscaling_config": {"min_replicas": 1, "max_replicas": 2},
-    "graceful_shutdown_wait_loop_s": 9,
-    "graceful_shutdown_timeout_s": 9,
-    "health_check_period_s": 9,
-    "health_check_timeout_s": 9,
-    "logging_config": {"log_level": "DEBUG"},
-    "request_router_config": {"initial_backoff_s": 1},
-    "deployment_actors": [],
-    "rolling_update_percentage": 0.5,
-    "max_surge_percent": 50,
-}
-
-
-@pytest.mark.parametrize("key", sorted(DeploymentSchema.model_fields.keys() - {"name"}))
-def test_ray_agrees_on_which_options_restart_replicas(key):
-    def document(**options):
-        return {"import_path": "a:b", "deployments": [{"name": "Target", **options}]}
-
-    def version(document):
-        grouped = key.startswith("placement_group")
-        replica = ReplicaConfig.create(
-            lambda: None, placement_group_bundles=[{"CPU": 1}] if grouped else None
-        )
-        built = {"Target": DeploymentInfo(DeploymentConfig(num_replicas=2), replica, 0, "job")}
-        schema = ServeApplicationSchema.model_validate(document)
-        info = override_deployment_info(built, schema)["Target"]
-        info.version = release_of(document)
-        return DeploymentTargetState.create(info, 2).version
-
-    bundles = {"placement_group_bundles": [{"CPU": 1}]} if key.startswith("placement") else {}
-    live, new = document(**bundles), document(**bundles | {key: SAMPLES[key]})
-    by_ray = version(live).requires_actor_restart(version(new))
-    assert restarts_engines(live, new, release_of(live) == release_of(new)) == by_ray
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from drafting.step import Delivery, Mix, Step
 
 # Steps wait here for their replica to fetch them. If it never does, the oldest are dropped.
 _BACKLOG = 4096
+# So many steps after a canned one may verify its K, or hold the drafter's catching up for it.
+_CANNED_WAKE = 2
 
 
 class DeviceSeconds(NamedTuple):
@@ -37,7 +39,9 @@ class Recorder:
     def __init__(
         self, k: int, clock: Callable[[], float] = time.perf_counter, launches: bool = False
     ) -> None:
-        self.plan = Plan.fixed(k)
+        self.fleet_plan = Plan.fixed(k)
+        self.canned_plan: Plan | None = None
+        """While the engine has canned requests alone."""
         self._clock, self._launches = clock, launches
         self._steps: deque[Step] = deque(maxlen=_BACKLOG)
         self._in_flight: deque[int] = deque()  # the K that each of them drafts
@@ -47,13 +51,19 @@ class Recorder:
         self._late_prefill = 0
         self._waited, self._stalls = 0.0, 0
         self._delivery: Delivery | None = None
+        self._borrowed = False
+        self._since_canned = _CANNED_WAKE
         self._busy_since: float | None = None
 
+    @property
+    def plan(self) -> Plan:
+        return self.canned_plan or self.fleet_plan
+
     def follow(self, plan: Plan) -> None:
-        plan.resume(self.plan)
+        plan.resume(self.fleet_plan)
         if self._launched_ahead:  # or no step of a probe could be timed
             plan.probe_steps = max(plan.probe_steps, PROBE_STEPS + self._launched_ahead)
-        self.plan = plan
+        self.fleet_plan = plan
 
     @property
     def is_busy(self) -> bool:
@@ -72,6 +82,7 @@ class Recorder:
         context_tokens: int,
         mix: Mix | None = None,
         on_device: DeviceSeconds | None = None,
+        canned: bool = False,
     ) -> Step:
         now = self._clock()
         seconds = 0.0 if self._busy_since is None else now - self._busy_since
@@ -89,13 +100,24 @@ class Recorder:
         mixed = held | {self.drafted_k} != {k}
         counts = bytes(accepted), bytes(drafted), prefill_tokens, context_tokens
         delays = self._waited, self._stalls, self._late_prefill
-        step = Step(k, seconds, *counts, mixed, *delays, mix, self._delivery)
+        marks = self._borrowed, canned, not canned and self._since_canned < _CANNED_WAKE
+        step = Step(k, seconds, *counts, mixed, *delays, mix, self._delivery, *marks)
+        self._since_canned, self._borrowed = 0 if canned else self._since_canned + 1, False
         self._steps.append(step)
         self._waited, self._stalls, self._delivery = 0.0, 0, None
         self._verified_k, self.drafted_k = self.drafted_k, next_k
         self._late_prefill = prefill_tokens if self._in_flight or on_device else 0
         self._busy_since = now
         return step
+
+    def also_canned(self, accepted: Sequence[int], drafted: Sequence[int], mix: Mix | None) -> None:
+        """The users' step that has just finished had these canned requests in its batch."""
+        users = self._steps[-1] = replace(self._steps[-1], disturbed=True)
+        k = users.k if mix else max([users.k, *drafted])
+        rows = bytes(accepted), bytes(drafted)
+        step = Step(k, users.seconds, *rows, mix=mix, delivery=users.delivery)
+        self._steps.append(replace(step, borrowed=users.borrowed, canned=True, disturbed=True))
+        self._since_canned = 0
 
     def drafted(self, passes: int, seconds: float) -> None:
         """The drafter has run after the last step's result, and belongs to that step's time."""
@@ -109,8 +131,8 @@ class Recorder:
         self._waited += seconds
         self._stalls += stalls
 
-    def wanted_drafts(self, delivery: Delivery) -> None:
-        self._delivery = delivery
+    def wanted_drafts(self, delivery: Delivery, borrowed: bool = False) -> None:
+        self._delivery, self._borrowed = delivery, borrowed
 
     def drafted_nothing(self) -> None:
         """No drafter was asked after the last step, so the next says nothing about its K."""

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from drafting.engine.scheduling.canned import is_tuned
 from drafting.engine.scheduling.host_drafts import HostScheduler
 from drafting.engine.scheduling.sourced import costing_only_speed
 from drafting.plan import Plan
@@ -24,11 +25,13 @@ class SeparateScheduler(HostScheduler):
         self._passes, self._waited = 0, 0.0
 
     def exchange(self, plan: Plan | None, drafters: Sequence[Endpoint] = ()) -> list[Step]:
-        if plan:
-            tuned = any(band.probes for band in plan.bands)
-            self.remote.wait_at_least(0 if tuned else _FIXED_K_WAIT_SECONDS)
+        steps = super().exchange(plan)
+        self._set_wait()
         self.remote.connect(drafters)
-        return super().exchange(plan)
+        return steps
+
+    def _set_wait(self) -> None:
+        self.remote.wait_at_least(0 if is_tuned(self.recorder.plan) else _FIXED_K_WAIT_SECONDS)
 
     def drafter_work(self) -> tuple[int, float | None]:
         return self._passes, self._waited
@@ -36,13 +39,14 @@ class SeparateScheduler(HostScheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         drafts, begun, self._begun = {}, self._begun, None
         with costing_only_speed("collect drafts"):
+            self._set_wait()  # canned requests have a plan of their own
             self.remote.release(self.finished_req_ids | self.reset_preempted_req_ids)
             began, stalls = time.perf_counter(), self.remote.stalls
             drafts = self.remote.collect()
             self._waited = time.perf_counter() - began
             self.recorder.waited_for_drafters(self._waited, self.remote.stalls - stalls)
             if begun and begun[1].passes:
-                self.recorder.wanted_drafts(self.remote.delivery(drafts))
+                self.recorder.wanted_drafts(self.remote.delivery(drafts), self.remote.borrowed)
         with costing_only_speed("choose drafts"):
             if begun:
                 self.hand_over(*begun, drafts, self.remote.confidences)

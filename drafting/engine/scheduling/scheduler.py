@@ -11,17 +11,16 @@ from vllm.logger import init_logger
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from drafting.engine.options import TALLY_HEADER
 from drafting.engine.patches.apply import override
+from drafting.engine.scheduling.canned import CannedRequests
 from drafting.engine.scheduling.padding import Padding
 from drafting.engine.scheduling.recorder import Recorder
-from drafting.engine.scheduling.request_tally import RequestTally
+from drafting.engine.scheduling.rounds import Made, Rounds
 from drafting.engine.scheduling.wishes import Wishes
 from drafting.engine.support.limits import why_k_is_held
 from drafting.engine.versions import release
 from drafting.plan import Plan
 from drafting.remote.protocol import Endpoint
-from drafting.sources import DRAFTER, SOURCES
 from drafting.sources.history import Answer
 from drafting.step import Mix, Step
 
@@ -35,8 +34,8 @@ class _PlanLookup:
         self._scheduler, self._max_k = scheduler, scheduler.k
 
     def __getitem__(self, batch_size: int) -> int:
-        scheduler = self._scheduler
-        scheduler.k = min(scheduler.recorder.plan.choose(batch_size), self._max_k)
+        scheduler, plan = self._scheduler, self._scheduler.recorder.plan
+        scheduler.k = min(plan.choose(batch_size) or scheduler.canned.least_k(plan), self._max_k)
         return scheduler.drafts_made(scheduler.k)
 
 
@@ -83,6 +82,7 @@ class PacedScheduler(Scheduler):
         launches = self.parallel_config.distributed_executor_backend == "uni"
         self.recorder = Recorder(self.k, launches=launches)
         self.wishes: dict[str, Wishes] = {}
+        self.canned = CannedRequests()
         self.padding = Padding.of(self.vllm_config)
         self._admission_limit: int = self.max_num_active_reqs
         live = self.k and not why_k_is_held(self.vllm_config)
@@ -107,10 +107,15 @@ class PacedScheduler(Scheduler):
         if wishes := Wishes.take_from(request):
             self.wishes[request.request_id] = wishes
         super().add_request(request)
+        self.canned.add(request.request_id)
+        self.recorder.canned_plan = self.canned.plan(len(self.requests))
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         self.wishes.pop(request.request_id, None)
-        return super()._free_request(request, *args, **kwargs)
+        freed = super()._free_request(request, *args, **kwargs)
+        self.canned.ks.pop(request.request_id, None)
+        self.recorder.canned_plan = self.canned.plan(len(self.requests))
+        return freed
 
     def drafts_made(self, k: int) -> int:
         """How many tokens the workers make for each request at this K."""
@@ -137,9 +142,12 @@ class PacedScheduler(Scheduler):
             output.paceline_real = self.padding.real_lengths(output, self.requests, caps)
         if output.total_num_scheduled_tokens:
             self.recorder.scheduled(self.k)
+        if self.canned.ks:
+            output.paceline_canned = self.canned.ks.keys() & output.num_scheduled_tokens.keys()
         return output
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        self.canned.rounds.clear()
         if scheduler_output.total_num_scheduled_tokens:
             try:
                 self.record(scheduler_output, model_runner_output)
@@ -153,43 +161,38 @@ class PacedScheduler(Scheduler):
             count_only(dict(zip(result.req_ids, real, strict=True)), scheduled, result)
 
     def make_spec_decoding_stats(self, stats: Any, *args: Any, **kwargs: Any) -> Any:
-        """vLLM would count a draft that is all padding as a draft."""
+        """vLLM would count a draft that is all padding as a draft, and those of canned requests."""
+        if self.canned.ks and self.canned.owns(kwargs):
+            return stats
         padding = (kwargs.get("num_invalid_spec_tokens") or {}).get(kwargs.get("request_id"), 0)
         if kwargs.get("num_draft_tokens") == padding and not kwargs.get("num_accepted_tokens"):
             return stats
         return super().make_spec_decoding_stats(stats, *args, **kwargs)
 
-    def mix(self, scheduled: Any, result: Any, decoding: Sequence[str]) -> Mix | None:
+    def mix(self, scheduled: Any, made: Made, decoding: Sequence[str]) -> Mix | None:
         return None
 
     def record(self, scheduled: Any, result: Any) -> None:
         if real := getattr(scheduled, "paceline_real", None):
             count_only(real, scheduled, result)
         self.take_result(scheduled, result)
-        tokens, drafts = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
+        made = list(zip(result.req_ids, result.sampled_token_ids, strict=False))
+        canned, beside = getattr(scheduled, "paceline_canned", ()), []
+        if 0 < len(canned) < len(made):
+            beside = [row for row in made if row[0] in canned]
+            made = [row for row in made if row[0] not in canned]
         verified = _verified(scheduled, result)
-        accepted: list[int] = []
-        decoding, drafted, prefill_tokens, context_tokens, traced = [], [], 0, 0, []
-        for request, sampled in zip(result.req_ids, result.sampled_token_ids, strict=False):
-            count = len(drafts.get(request, ()))
-            if not sampled or tokens[request] > count + 1:
-                prefill_tokens += tokens[request]
-            elif live := self.requests.get(request):  # not aborted, nor finished by an earlier step
-                if live.trace_headers:
-                    traced.append((live, len(accepted)))
-                context_tokens += live.num_computed_tokens
-                decoding.append(request)
-                accepted.append(len(sampled) - 1)
-                # Past a grammar's end vLLM calls drafts invalid, and async V1 still verifies them.
-                drafted.append(max(verified.get(request, count), accepted[-1]))
-        mix = self.mix(scheduled, result, decoding)
-        counts = accepted, drafted, prefill_tokens, context_tokens
-        step = self.recorder.finished(*counts, mix, getattr(result, "seconds", None))
-        for live, index in traced:
-            tally = vars(live).get("paceline") or vars(live).setdefault("paceline", RequestTally())
-            source = SOURCES[mix.sources[index] if mix else DRAFTER]
-            tally.add(step.k, source, drafted[index], accepted[index], step.waited)
-            live.trace_headers = {**live.trace_headers, TALLY_HEADER: tally.to_text()}
+        rounds = Rounds.of(scheduled, made, verified, self.requests)
+        mix, seconds = self.mix(scheduled, made, rounds.names), getattr(result, "seconds", None)
+        counts = rounds.accepted, rounds.drafted, rounds.prefill_tokens, rounds.context_tokens
+        step = self.recorder.finished(*counts, mix, seconds, canned=bool(canned) and not beside)
+        rounds.tally(step)
+        if beside:
+            rounds = Rounds.of(scheduled, beside, verified, self.requests)
+            mix = self.mix(scheduled, beside, rounds.names)
+            self.recorder.also_canned(rounds.accepted, rounds.drafted, mix)
+        if canned:
+            self.canned.rounds.update(zip(rounds.drafted, rounds.accepted, strict=True))
 
     def has_requests(self) -> bool:
         busy: bool = super().has_requests()

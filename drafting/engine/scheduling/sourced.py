@@ -8,6 +8,7 @@ import numpy as np
 from vllm.logger import init_logger
 
 from drafting.engine.patches.apply import override
+from drafting.engine.scheduling.rounds import Made
 from drafting.engine.scheduling.scheduler import PacedScheduler, count_only
 from drafting.engine.scheduling.wishes import OWN_REQUESTS, Wishes
 from drafting.engine.sourcing import Sourcing
@@ -125,17 +126,16 @@ class SourcedScheduler(PacedScheduler):
         if self.sourcing.on_v2:
             count_only({name: n for name, (_, n) in self.offered.items()}, scheduled, result)
 
-    def mix(self, scheduled: Any, result: Any, decoding: Sequence[str]) -> Mix:
+    def mix(self, scheduled: Any, made: Made, decoding: Sequence[str]) -> Mix:
         score = Score()
         with costing_only_speed("look up"):
-            score = self._advance(result)
+            score = self._advance(made)
         drafts = scheduled.scheduled_spec_decode_tokens
         sources = bytes(self.offered.get(name, (DRAFTER,))[0] for name in decoding)
         positions = sum(len(drafts.get(name, ())) for name in decoding)
         return Mix(sources, positions, *self.drafter_work(), score, self.sourcing.on_device)
 
-    def _advance(self, result: Any) -> Score:
-        results = zip(result.req_ids, result.sampled_token_ids, strict=False)
+    def _advance(self, results: Made) -> Score:
         made = {name: tokens for name, tokens in results if tokens and name in self.lookup.slots}
         asked = np.fromiter((name in self.asked for name in made), bool, len(made))
         slots, k = self.lookup.batch(list(made)), self.recorder.drafted_k

@@ -40,9 +40,9 @@ class Deployed:
         """Those of a new release, whichever runs now."""
         return self.args(max_model_len=self.max_model_len() - 1, **keys)
 
-    def command(self, args, others=()):
+    def command(self, args, others=(), **keys):
         whole_core = {"name": "Target", "ray_actor_options": {"num_cpus": 1}}
-        app = {"name": "chat", "import_path": "serve.app:build", "args": args}
+        app = {"name": "chat", "import_path": "serve.app:build", "args": args, **keys}
         document = {
             "http_options": {"host": "127.0.0.1", "port": self._port},
             "proxy_location": "HeadOnly",
@@ -51,9 +51,9 @@ class Deployed:
         self._path.write_text(yaml.safe_dump(document))
         return ["rollout", self._path, "--address", self.nodes.address]
 
-    def rollout(self, args, *flags, others=(), exits=0):
+    def rollout(self, args, *flags, others=(), exits=0, **keys):
         """What the command has printed."""
-        done = paceline(*self.command(args, others), *flags)
+        done = paceline(*self.command(args, others, **keys), *flags)
         print(output := done.stdout + done.stderr)
         assert done.returncode == exits, output
         return output

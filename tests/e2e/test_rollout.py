@@ -1,13 +1,14 @@
 """One replica with room to surge, shared by the tests. Each starts from whichever release runs."""
 
 import contextlib
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
 
 from cluster.ray_internals import autotuner_name, release_of, serve_actor
-from tests.clusters import replicas
+from tests.clusters import replicas, stream_text
 from tests.e2e.rollouts import configs, deployed, replica_ids
 from tests.servers import eventually, samples
 
@@ -41,11 +42,11 @@ def test_a_good_release_replaces_the_old_and_fails_no_request(chat, plain_text):
     assert chat.http.get("/other").json() == neighbour
 
 
-def rolled_back(chat, args, plain_text):
+def rolled_back(chat, args, plain_text, **keys):
     """The reason."""
     before, length = configs(), chat.max_model_len()
     with chat.failing_no_request(plain_text):
-        output = chat.rollout(args, exits=1)
+        output = chat.rollout(args, exits=1, **keys)
     assert "error: rolled back" in output
     assert (configs(), chat.max_model_len(), len(replica_ids())) == (before, length, 1)
     return output.rpartition("error: rolled back")[2]
@@ -97,6 +98,36 @@ def test_a_release_whose_autotuner_stays_away_is_rolled_back(chat, plain_text):
 
         eventually(kept_down_until_the_way_back)
         assert "its Autotuner does not answer" in reason.result()
+
+
+@pytest.mark.extended
+def test_a_branch_that_has_moved_to_bad_weights_is_rolled_back_to_its_commit(
+    chat, models, tmp_path, plain_text
+):
+    def push(name, folder, commit):
+        repository = tmp_path / f"models--org--{name}"
+        shutil.copytree(models / folder, repository / "snapshots" / commit)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(commit)
+
+    good, bad = "a" * 40, "b" * 40
+    push("target", "target", "c" * 40)
+    push("drafter", "small", good)
+    args = chat.next_args(rollout={"min_acceptance": 0.3})
+    args["target"]["model"], args["drafter"]["model"] = "org/target", "org/drafter"
+    cache = {"runtime_env": {"env_vars": {"HF_HUB_CACHE": str(tmp_path)}}}
+    chat.rollout(args, **cache)
+    push("drafter", "useless", bad)
+    assert f"speculative_args.revision: {good} -> {bad}" in chat.rollout(args, "--dry-run", **cache)
+    before = replica_ids()
+    with chat.pinned(2):
+        assert "first drafts accepted" in rolled_back(chat, args, plain_text, **cache)
+        assert not replica_ids() & before
+        stream_text(chat.http, "abc", 400)
+        drafts = eventually(
+            lambda: (d := chat.status()["first_drafts"])["drafted_tokens"] > 50 and d
+        )
+    assert drafts["accepted_tokens"] > 0.3 * drafts["drafted_tokens"]
 
 
 @pytest.mark.extended

@@ -25,7 +25,7 @@ from serve.config.rollout_plan import AppPlan, RolloutPlan, plan_rollout
 _MANAGED = (
     "a RayService manages this cluster, and would undo a rollout. Upgrade it with `paceline render "
     "CONFIG --image IMAGE | kubectl apply -f -`, and roll back by applying the previous manifest. "
-    "See docs/cluster.md."
+    "See docs/kubernetes.md."
 )
 _NOT_READY = "This config replaces no replica, so the rollout waits for those that are missing."
 

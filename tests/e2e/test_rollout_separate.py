@@ -27,8 +27,8 @@ def drafter_ids(*states):
 @contextlib.contextmanager
 def next_target_held():
     """So that the running target outlives its drafter."""
-    pid = eventually(lambda: next((r["pid"] for r in replicas(state="STARTING") if r["pid"]), None))
-    (process := psutil.Process(pid)).suspend()
+    (starting,) = eventually(lambda: [r for r in replicas(state="STARTING") if r.get("pid")])
+    (process := psutil.Process(starting["pid"])).suspend()
     try:
         yield
     finally:

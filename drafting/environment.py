@@ -30,7 +30,8 @@ KEEP_ENVIRONMENT = {"SPT_NOENV": "1"}
 # Serve's controller and proxies
 
 WATCH_PROXIES = {"RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "cluster.ray_internals:watch_proxies"}
-"""Without it, a dead proxy is replaced only after three health checks, 10 s apart."""
+"""Without it, a dead proxy is replaced only after three health checks, 10 s apart, and packing puts
+a model's replicas on one node."""
 
 PACKING = "RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY"
 """Without it, small replicas are spread and break up free nodes."""
@@ -38,6 +39,11 @@ PACKING = "RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY"
 COMPACTION_DELAY = "RAY_SERVE_NODE_COMPACTION_DELAY_S"
 NO_COMPACTION = {COMPACTION_DELAY: "inf"}
 """Without it, packing moves running engines onto fewer nodes after five quiet minutes."""
+
+SPARE_PROXIES = "PACELINE_SPARE_PROXIES"
+"""How many nodes of each kind run a proxy though they have no replica. Ready pods need one."""
+AWAITED_WORKERS = "PACELINE_AWAITED_WORKERS"
+"""KubeRay deploys before its workers join, and the first to join would take every replica."""
 
 HAPROXY = "RAY_SERVE_ENABLE_HA_PROXY"
 HAPROXY_BINARY = "RAY_SERVE_HAPROXY_BINARY_PATH"

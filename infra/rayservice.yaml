@@ -45,6 +45,11 @@ spec:
         num_replicas: 2
         max_surge_percent: 50
     proxy_location: EveryNode
+    controller_options:
+      runtime_env:
+        env_vars:
+          PACELINE_AWAITED_WORKERS: '2'
+          PACELINE_SPARE_PROXIES: inf
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions:

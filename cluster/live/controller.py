@@ -1,5 +1,6 @@
 """Starts Serve's controller and proxies."""
 
+import os
 from collections.abc import Sequence
 
 from ray import serve
@@ -9,7 +10,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from cluster.placement.capacity import Demand
 from cluster.ray_internals import serve_runs
-from drafting.environment import PACKING
+from drafting.environment import PACKING, WATCH_PROXIES
 from drafting.errors import PacelineError
 
 
@@ -18,7 +19,8 @@ def start_serve(schema: ServeDeploySchema, demands: Sequence[Demand]) -> None:
     if serve_runs():
         return
     given = schema.controller_options and schema.controller_options.runtime_env
-    env_vars = {PACKING: "1"} if any(demand.gpus_each for demand in demands) else {}
+    callback = {name: os.environ.get(name, ours) for name, ours in WATCH_PROXIES.items()}
+    env_vars = {PACKING: "1", **callback} if any(demand.gpus_each for demand in demands) else {}
     env_vars |= (given or {}).get("env_vars", {})
     try:
         serve.start(

@@ -14,8 +14,9 @@ from cluster.kuberay import MANAGED_LABEL
 from cluster.live.inventory import node_name
 from cluster.placement.capacity import Demand, Node
 from cluster.ray_internals import controller_flag, serve_runs
+from cluster.ray_internals.scheduling import controller_spreads
 from drafting.engine.versions import SUPPORTED, is_supported
-from drafting.environment import PACKING
+from drafting.environment import PACKING, WATCH_PROXIES
 from drafting.errors import Fault
 
 _MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -90,12 +91,18 @@ def node_faults(sightings: Sequence[Sighting], demands: Sequence[Demand]) -> lis
 
 
 def packing_faults(demands: Sequence[Demand]) -> list[Fault]:
-    if not serve_runs() or not any(demand.gpus_each for demand in demands):
+    if not serve_runs():
         return []
-    if _answer(controller_flag(PACKING), _SECONDS) is not False:
+    packs = _answer(controller_flag(PACKING), _SECONDS)
+    if packs is False and any(demand.gpus_each for demand in demands):
+        finding, cure = "Serve spreads replicas here, and may break up nodes", {PACKING: "1"}
+    elif packs and _answer(controller_spreads(), _SECONDS) is False:
+        finding = "Serve packs a model's replicas onto one node here, and may move running ones"
+        cure = WATCH_PROXIES
+    else:
         return []
-    cure = f"start Ray on the head with {PACKING}=1"
-    return [Fault("", f"Serve spreads replicas here, and may break up nodes; {cure}", "warning")]
+    variables = " ".join(f"{name}={value}" for name, value in cure.items())
+    return [Fault("", f"{finding}; start Ray on the head with {variables}", "warning")]
 
 
 def _listed(names: list[str]) -> str:

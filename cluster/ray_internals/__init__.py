@@ -81,7 +81,10 @@ replace both sooner."""
 
 def watch_proxies() -> None:
     """Serve's controller calls this each time it starts, if its environment has WATCH_PROXIES."""
+    from cluster.ray_internals.scheduling import place_replicas
+
     WATCHED_PROXIES.apply()
+    place_replicas()
 
 
 async def _replace_when_dead(state: Any) -> None:

@@ -1,13 +1,13 @@
 """How one release's replicas give way to the next one's, on the GPUs that there are."""
 
-import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cluster.placement.capacity import Demand, Floor, Node, NoRoomError, Seat, largest_first
+from cluster.placement.spreading import batch_of
 
-_BATCH_SHARE = 0.2
+__all__ = ["SurgePlan", "batch_of", "next_rollout", "peak_gpus", "plan_surges"]
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,6 @@ class SurgePlan:
         return {"max_surge_percent": 0, "rolling_update_percentage": min(1.0, round(share, 6))}
 
 
-def batch_of(replicas: int) -> int:
-    return math.ceil(_BATCH_SHARE * replicas)
-
-
 def peak_gpus(demands: Sequence[Demand]) -> float:
     """With a surge of the full batch."""
     return sum((d.replicas + batch_of(d.replicas)) * d.gpus_each for d in demands)
@@ -59,6 +55,7 @@ def plan_surges(
     would wait for ever, so each deployment's whole rollout is played through first."""
     surge_plans, reserved = [], list[list[Seat]]()
     kept = _without_surplus(floor, demands, running)
+    floor.expect(demands)
     for demand in largest_first(demands):
         old = kept[demand.app, demand.key]
         # Growth comes on top of the surge.
@@ -86,6 +83,7 @@ def plan_surges(
 def next_rollout(demands: Sequence[Demand], nodes: Sequence[Node]) -> list[SurgePlan]:
     """From these demands to a release of the same shape."""
     floor = Floor(nodes)
+    floor.expect(demands)
     running = [seats for d in largest_first(demands) for seats in floor.seat(d, d.replicas)]
     return plan_surges(floor, demands, running)
 

@@ -214,9 +214,19 @@ def render(
     in_place: Annotated[
         bool, typer.Option("--in-place", help="Never build a second cluster for an upgrade.")
     ] = False,
+    redis: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Lets engines outlive Ray's head.")
+    ] = None,
+    keys_secret: Annotated[
+        str | None, typer.Option(help="A Secret whose keys.yaml has the tenants' keys.")
+    ] = None,
+    previous: Annotated[
+        Path | None, typer.Option(help="The manifest that runs now, for exact warnings.")
+    ] = None,
 ) -> None:
     """Print a KubeRay RayService for a config."""
     from serve.cli.render import Choices, render
 
-    choices = Choices(image, name, namespace, gpus_per_node, spare_nodes, cache_claim, in_place)
+    workers = (gpus_per_node, spare_nodes, cache_claim)
+    choices = Choices(image, name, namespace, *workers, in_place, redis, keys_secret, previous)
     print(render(config, choices), end="")

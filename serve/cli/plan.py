@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,8 @@ def plan(path: Path, count: int | None, gpus: int, address: str | None, as_json:
     if as_json:
         print(json.dumps(_as_json(nodes, seats, surge_plans), indent=1))
     else:
-        say("\n".join([*draw(nodes, seats), "", *_summary(nodes, surge_plans)]))
+        summary = [*_summary(nodes, surge_plans), *on_one_node(seats)]
+        say("\n".join([*draw(nodes, seats), "", *summary]))
 
 
 def described(demands: Sequence[Demand], count: int | None, gpus: int) -> list[Node]:
@@ -61,6 +63,15 @@ def _summary(nodes: Sequence[Node], surge_plans: Sequence[SurgePlan]) -> Iterato
         yield f"Peak during a rollout: {peak} replicas on the CPU."
     for surge_plan in surge_plans:
         yield f"{surge_plan.demand.app} {surge_plan.describe()}"
+
+
+def on_one_node(seats: Sequence[Seat]) -> Iterator[str]:
+    nodes = defaultdict[Demand, set[int]](set)
+    for seat in seats:
+        nodes[seat.demand].add(seat.node)
+    for demand, used in nodes.items():
+        if demand.key == "target" and demand.replicas > 1 and len(used) == 1:
+            yield f"{demand.app} Target: all {demand.replicas} are lost with their one node."
 
 
 def _as_json(nodes: Sequence[Node], seats: Sequence[Seat], surge_plans: Sequence[SurgePlan]) -> Any:

@@ -11,9 +11,11 @@ import yaml
 
 from cluster.kuberay import SERVE_PORT, Group, Service, manifests
 from cluster.kuberay.upgrades import upgrade_warnings
-from cluster.placement.capacity import Demand, Node, nodes_needed
+from cluster.placement.capacity import Demand, Node, lay_out, nodes_needed
 from cluster.rollout.surge import SurgePlan, next_rollout
+from drafting.environment import AWAITED_WORKERS, SPARE_PROXIES
 from drafting.errors import PacelineError
+from serve.cli.plan import on_one_node
 from serve.cli.shared.output import complain
 from serve.config.deployed import as_deployed
 from serve.config.file import ConfigFile, read_sound_config
@@ -71,7 +73,7 @@ def render(path: Path, choices: Choices) -> str:
     demands = file.demands()
     groups = list(_groups(demands, choices))
     surge_plans = next_rollout(demands, _nodes(groups))
-    document = _serve_config(file, surge_plans)
+    document = _serve_config(file, surge_plans) | _controller(file, groups, choices.spare_nodes)
     secrets = {"PACELINE_API_KEY": True, "PACELINE_ADMIN_KEY": True, "HF_TOKEN": True}
     if not choices.keys_secret:
         secrets.update(PACELINE_API_KEY=False)
@@ -93,6 +95,7 @@ def render(path: Path, choices: Choices) -> str:
     )
     for warning in (
         *_outages(surge_plans, demands, choices),
+        *(f"{line} Add --spare-nodes." for line in on_one_node(lay_out(demands, _nodes(groups)))),
         *_unsized(file),
         *upgrade_warnings(service, previous),
     ):
@@ -164,6 +167,19 @@ def _serve_config(file: ConfigFile, surge_plans: Sequence[SurgePlan]) -> dict[st
         "http_options": http,
         "applications": applications,
     }
+
+
+def _controller(file: ConfigFile, groups: Sequence[Group], spare_nodes: int) -> dict[str, Any]:
+    """In a pod's own variables, a new count would have KubeRay build a second cluster."""
+    fixed = all(group.least == group.most for group in groups)
+    counts = {
+        AWAITED_WORKERS: str(sum(group.least for group in groups)),
+        # Ray's autoscaler removes no node that has a proxy.
+        SPARE_PROXIES: "inf" if fixed else str(spare_nodes),
+    }
+    given = (file.document.get("controller_options") or {}).get("runtime_env") or {}
+    variables = counts | (given.get("env_vars") or {})
+    return {"controller_options": {"runtime_env": {"env_vars": variables}}}
 
 
 def _take_secrets(document: dict[str, Any]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import socket
 
 import ray
@@ -32,12 +33,16 @@ def claim_cpu_share(config: Config, is_drafter: bool = False) -> CpuShare:
                 raise
     hosts = {n["NodeManagerHostname"] for n in ray.nodes() if n["Resources"].get("CPU")}
     index, count = config.cpu_share(rank, context.world_size, is_drafter, len(hosts))
-    others = _shares_of_others(context.app_name) if len(hosts) == 1 else {}
+    engines = _engines_of_others(context.app_name)
+    own = sum(demand.replicas for demand in config.demands() if demand.accelerator.is_cpu)
+    if own + sum(engines.values()) <= len(hosts):  # each has a machine, or a pod
+        return CpuShare(index, count)
+    others = {name: math.ceil(number / len(hosts)) for name, number in engines.items()}
     before = sum(shares for name, shares in others.items() if name < context.app_name)
     return CpuShare(before + index, count + sum(others.values()))
 
 
-def _shares_of_others(application: str) -> dict[str, int]:
+def _engines_of_others(application: str) -> dict[str, int]:
     """By application. Engines whose threads are bound to the same cores stall each other."""
     apps = map(live_app, deployed_configs(serve_details()).values())
     return {

@@ -1,5 +1,6 @@
 """Paceline's application without its engines, which cannot start on logical GPUs."""
 
+import time
 from unittest.mock import patch
 
 from cluster.autoscaling import LOAD
@@ -10,8 +11,16 @@ class Sitter:
     def __init__(self, *_):
         pass
 
+    def reconfigure(self, _user_config):
+        pass
+
     def record_autoscaling_stats(self):
         return {LOAD: 1.0}
+
+
+def build_slowly(args):
+    time.sleep(15)
+    return build(args)
 
 
 def build(args):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 import ray
@@ -40,16 +40,19 @@ def nodes():
 
 @pytest.fixture
 def deploy(nodes):
-    def deploy(args):
-        app = {"name": "chat", "import_path": "tests.e2e.sitters:build", "args": args}
+    def deploy(args, *others, **keys):
+        app = {"name": "chat", "import_path": "tests.e2e.sitters:build", "args": args, **keys}
         http = {"host": "127.0.0.1", "port": free_port()}
-        schema = ServeDeploySchema(applications=[app], http_options=http, proxy_location="Disabled")
+        schema = ServeDeploySchema(
+            applications=[app, *others], http_options=http, proxy_location="Disabled"
+        )
         start_serve(schema, read_args(args)[0].demands())
         ray_internals.deploy(schema)
-        eventually(lambda: serve.status().applications["chat"].status == "RUNNING")
+        eventually(lambda: {a.status for a in serve.status().applications.values()} == {"RUNNING"})
 
     yield deploy
-    serve.delete("chat")
+    for name in serve.status().applications:
+        serve.delete(name)
     eventually(lambda: ray.available_resources().get("GPU") == 24)
 
 
@@ -94,6 +97,49 @@ def test_replicas_land_as_planned(tmp_path, deploy, args):
                 (replica["node_id"], name, ray.get(ray_internals.call_in_actor(actor, visible)))
             )
     assert layout(landed) == layout(planned(tmp_path, args, "--nodes", 3))
+
+
+def per_node(app="chat"):
+    return sorted(Counter(replica["node_id"] for replica in replicas(app)).values())
+
+
+@pytest.mark.extended
+def test_replicas_stay_spread_through_a_rollout_and_scaling_moves_none(deploy):
+    def ids():
+        return {replica["replica_id"] for replica in replicas()}
+
+    def scaled_to(count, model):
+        options = {"name": "Target", "num_replicas": count, "max_surge_percent": 1}
+        deploy(target(model=model, tensor_parallel_size=2), deployments=[options])
+
+    scaled_to(3, "old")
+    old = ids()
+    assert per_node() == [1, 1, 1]
+    scaled_to(3, "new")
+    eventually(lambda: len(ids()) == 3 and not ids() & old)
+    new = ids()
+    assert per_node() == [1, 1, 1]
+    scaled_to(4, "new")
+    eventually(lambda: len(ids()) == 4)
+    assert (new < ids(), per_node()) == (True, [1, 1, 2])
+
+
+@pytest.mark.extended
+def test_small_replicas_leave_whole_nodes_to_an_application_that_is_built_later(deploy):
+    large = {"name": "large", "route_prefix": "/large", "args": target(tensor_parallel_size=8)}
+    large["args"]["target"]["replicas"] = 2
+    deploy(target(replicas=3), large | {"import_path": "tests.e2e.sitters:build_slowly"})
+    assert (per_node(), per_node("large")) == ([3], [1, 1])
+
+
+@pytest.mark.extended
+def test_replicas_on_the_cpu_are_not_packed(deploy):
+    deploy(target())  # which starts a controller that packs
+    on_cpu = {"accelerator": "cpu", "replicas": 2}
+    other = {"name": "other", "route_prefix": "/other", "import_path": "tests.e2e.sitters:build"}
+    deploy(target(**on_cpu), other | {"args": target(accelerator="cpu")})
+    eventually(lambda: len(replicas()) == 2)
+    assert len({replica["node_id"] for replica in replicas() + replicas("other")}) == 3
 
 
 @pytest.mark.extended

@@ -11,10 +11,10 @@ import pytest
 import yaml
 
 from drafting.engine.cpu.environment import cpu_environment
-from drafting.environment import BOUND_CORES, EVERY_POD
+from drafting.environment import AWAITED_WORKERS, BOUND_CORES, EVERY_POD, SPARE_PROXIES
 from drafting.errors import PacelineError
 from serve.cli.render import Choices, render
-from tests.servers import ROOT
+from tests.servers import ROOT, paceline
 
 CHOICES = Choices("paceline:1", None, None, 8, 1, None, False)
 
@@ -29,7 +29,9 @@ class Rendered:
     def __init__(self, text, warnings):
         self.text, self.warnings = text, warnings
         service, _, *self.budgets = yaml.safe_load_all(text)
-        self.applications = yaml.safe_load(service["spec"]["serveConfigV2"])["applications"]
+        config = yaml.safe_load(service["spec"]["serveConfigV2"])
+        self.applications = config["applications"]
+        self.controller = config["controller_options"]["runtime_env"]["env_vars"]
         self.cluster = service["spec"]["rayClusterConfig"]
         self.groups = self.cluster["workerGroupSpecs"]
         self.pods = [g["template"]["spec"] for g in (self.cluster["headGroupSpec"], *self.groups)]
@@ -175,3 +177,19 @@ def test_the_collector_exports_without_tls_unless_told():
     config = yaml.safe_load((ROOT / "infra/monitoring/collector.yaml").read_text())
     (name,) = config["service"]["pipelines"]["traces"]["exporters"]
     assert config["exporters"][name]["tls"] == {"insecure": "${env:TRACE_STORE_INSECURE:-true}"}
+
+
+def test_spare_workers_get_proxies_except_those_that_an_autoscaler_may_remove(rendered):
+    assert rendered().controller == {SPARE_PROXIES: "inf", AWAITED_WORKERS: "2"}
+    scaled = rendered(app(replicas={"min": 2, "max": 4}))
+    assert scaled.controller == {SPARE_PROXIES: "1", AWAITED_WORKERS: "3"}
+
+
+def test_the_command_takes_the_options():
+    options = ("--redis", "r:6379", "--keys-secret", "tenants", "--image", "paceline:2")
+    previous = ("--previous", ROOT / "infra/rayservice.yaml")
+    done = paceline("render", ROOT / "configs/qwen3-8b-dflash.yaml", *options, *previous)
+    found = Rendered(done.stdout, done.stderr)
+    assert found.cluster["gcsFaultToleranceOptions"]["redisAddress"] == "r:6379"
+    assert found.pods[1]["volumes"][-1]["secret"]["secretName"] == "tenants"
+    assert "warning: this changes the image" in found.warnings

@@ -53,7 +53,8 @@ def test_no_gpu_is_given_twice_and_no_node_is_spare(size, stages, replicas, shar
 
 def test_drafters_fill_left_over_gpus():
     seats = lay_out([Demand("drafter", MI355X, 1, 4), targets(4, 3)], nodes(4))
-    assert {seat.node for seat in seats} == {0, 1}
+    by_key = {key: {s.node for s in seats if s.demand.key == key} for key in ("target", "drafter")}
+    assert by_key == {"target": {0, 1, 2}, "drafter": {0}}
 
 
 def surge_plan(count, old, new):
@@ -118,7 +119,7 @@ def test_a_thousand_nodes_are_drawn_briefly_and_without_ray(tmp_path):
     done = subprocess.run([*command, "--nodes", "1000"], capture_output=True, text=True)
     assert " ray." not in done.stderr
     assert "T1499" in done.stdout
-    assert "748 more alike" in done.stdout
+    assert done.stdout.count("498 more alike") == 2  # with two replicas, and with one
     assert "7200 GPUs" in done.stdout
     assert len(json.loads(paceline("plan", config, "--json").stdout)["seats"]) == 1500
 

@@ -23,14 +23,14 @@ from ray.serve._private.replica import Replica
 from ray.serve.schema import ProxyStatus
 
 from cluster import ray_internals
-from cluster.ray_internals import routing
+from cluster.ray_internals import routing, scheduling
 from cluster.rollout.progress import RETRYING
 from drafting.engine.patches.apply import Patch
 from serve.routing.python_proxy import ROUTING
 from tests.servers import ROOT
 
 SOURCE = [p for package in ("cluster", "drafting", "serve") for p in (ROOT / package).rglob("*.py")]
-NAMES = vars(ray_internals) | vars(routing) | {"ROUTING": ROUTING}
+NAMES = vars(ray_internals) | vars(routing) | vars(scheduling) | {"ROUTING": ROUTING}
 PATCHES = {name: value for name, value in NAMES.items() if isinstance(value, Patch)}
 PRIVATE_ANYWHERE = re.compile(
     r"\bray(\.\w+)*[.:]_(?!_)\w+|__ray_\w+__|internal_kv|_get_global_client|\._controller\b"
@@ -82,6 +82,7 @@ def test_private_names_are_used_in_one_module():
     found = {str(path.relative_to(ROOT)): private_names(path.read_text()) for path in SOURCE}
     assert found.pop("cluster/ray_internals/__init__.py")
     assert found.pop("cluster/ray_internals/routing.py")
+    assert found.pop("cluster/ray_internals/scheduling.py")
     assert {path: names for path, names in found.items() if names} == {}
 
 

@@ -16,7 +16,7 @@ from cluster.placement.capacity import Demand, Node
 from cluster.ray_internals import controller_flag, serve_runs
 from cluster.ray_internals.scheduling import controller_spreads
 from drafting.engine.versions import SUPPORTED, is_supported
-from drafting.environment import PACKING, WATCH_PROXIES
+from drafting.environment import HAPROXY, PACKING, WATCH_PROXIES
 from drafting.errors import Fault
 
 _MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -88,6 +88,10 @@ def node_faults(sightings: Sequence[Sighting], demands: Sequence[Demand]) -> lis
         for finding in findings:
             nodes[finding].append(node_name(sighting.node))
     return [Fault(_listed(names), finding, "warning") for finding, names in nodes.items()]
+
+
+def runs_haproxy() -> bool:
+    return serve_runs() and bool(_answer(controller_flag(HAPROXY), _SECONDS))
 
 
 def packing_faults(demands: Sequence[Demand]) -> list[Fault]:

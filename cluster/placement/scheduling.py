@@ -67,6 +67,9 @@ def pick_node(
         return Pick(wants_node=own.has_engines)
     if own.on_cpu:
         return _least_crowded(deployments, fitting, free, totals)
+    if own.name == "Gateway":  # behind HAProxy, every model is lost with the last of them
+        node = min(fitting, key=lambda node: own.current[node])
+        return Pick(node, wants_node=own.current[node] > 0)
     if own.name != "Target":
         return Pick()
     kind = _kind(own.resources)

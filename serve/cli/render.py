@@ -14,7 +14,7 @@ from cluster.kuberay.upgrades import upgrade_warnings
 from cluster.placement.capacity import Demand, Node, lay_out, nodes_needed
 from cluster.rollout.surge import SurgePlan, next_rollout
 from drafting.environment import AWAITED_WORKERS, SPARE_PROXIES
-from drafting.errors import PacelineError
+from drafting.errors import PacelineError, raise_errors
 from serve.cli.plan import on_one_node
 from serve.cli.shared.output import complain
 from serve.config.deployed import as_deployed
@@ -55,6 +55,7 @@ class _Dumper(yaml.SafeDumper):
 
 def render(path: Path, choices: Choices) -> str:
     file = read_sound_config(path)
+    raise_errors(file.router_faults(haproxy=True))
     from_app = re.sub(r"[^a-z0-9]+", "-", file.apps[0].name.lower())[:38].strip("-")
     name = choices.name or (
         from_app if from_app[:1].isalpha() else f"paceline-{from_app}".strip("-")

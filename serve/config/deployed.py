@@ -1,12 +1,13 @@
 """An application as it is rolled out or rendered: only what needs a restart is in args."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from cluster.autoscaling import scale_options
+from drafting.errors import Fault
 from serve.config import Config
-from serve.config.file import App
+from serve.config.file import App, live_app
 from serve.config.validation import read_args
 
 _MOVABLE: Any = {"autotune": True, "rollout": True, "target": {"replicas"}, "drafter": {"replicas"}}
@@ -57,6 +58,19 @@ def as_deployed(app: App, live: App | None = None) -> dict[str, Any]:
 def _scales_in_args(live: App) -> bool:
     started = read_args(live.document.get("args"))[0]
     return bool(started and any(demand.min_replicas for demand in started.demands()))
+
+
+def unrouted_faults(apps: Iterable[App], details: dict[str, Any]) -> Iterator[Fault]:
+    """Behind HAProxy. Serve adds a deployment, such as the Router, only with a new release."""
+    for app in apps:
+        running = details["applications"].get(app.name, {})
+        live = live_app(running.get("deployed_app_config"))
+        if not live or "Router" in running["deployments"] or not app.config.has_several_targets:
+            continue
+        if as_deployed(app, live)["args"] == live.document.get("args"):
+            finding = "it started with one replica, so HAProxy will route it by load alone"
+            cure = "the next change to its engines' args brings routing by cache"
+            yield Fault(app.name, f"{finding}; {cure}", "warning")
 
 
 def changes(old: App | None, new: App) -> Iterator[str]:

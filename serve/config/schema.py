@@ -57,6 +57,10 @@ class Config(Section):
         running, queued = self.engine_spec().max_num_seqs, self.limits.max_queued_requests
         return running + (3 * running + 16 if queued is None else queued)
 
+    @property
+    def has_several_targets(self) -> bool:
+        return self.demands()[0].replicas > 1
+
     def engine_spec(self) -> EngineSpec:
         target, drafter = self.target, self.drafter
         speculation = None

@@ -36,13 +36,9 @@ def router_options(role: str) -> dict[str, Any]:
 def routed(target: serve.Application, config: Config, args: Any) -> serve.Application:
     """Behind HAProxy a Router costs a process on each node and a call for each request, so a lone
     replica has none."""
-    if not uses_haproxy() or not any(map(has_several_targets, [config, *_as_submitted(args)])):
+    if not uses_haproxy() or not any(c.has_several_targets for c in [config, *_as_submitted(args)]):
         return target
     return with_router(target, serve.deployment(Router, name="Router", **_LIGHT).bind())
-
-
-def has_several_targets(config: Config) -> bool:
-    return config.demands()[0].replicas > 1
 
 
 def _as_submitted(args: Any) -> list[Config]:

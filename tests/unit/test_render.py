@@ -1,4 +1,4 @@
-import lzma
+import functools
 import pkgutil
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from drafting.environment import WATCH_PROXIES
 from drafting.errors import PacelineError
 from serve.cli.render import Choices, render
 from serve.config.file import read_config_file
+from tests.kuberay import CRD, require_crd
 from tests.servers import ROOT, paceline, write_config
 
 CHOICES = Choices("paceline:1", None, None, 8, 0, None, False)
@@ -26,21 +27,30 @@ def strict(schema):
     return schema
 
 
-@pytest.fixture(scope="module")
-def rendered():
-    with lzma.open(ROOT / "tests/data/kuberay/ray.io_rayservices.yaml.xz") as file:
-        versions = yaml.load(file, yaml.CSafeLoader)["spec"]["versions"]
+@functools.cache
+def validator():
+    versions = yaml.load(CRD.read_bytes(), yaml.CSafeLoader)["spec"]["versions"]
     (schema,) = (v["schema"]["openAPIV3Schema"] for v in versions if v["name"] == "v1")
-    validator = jsonschema.Draft4Validator(strict(schema))
+    return jsonschema.Draft4Validator(strict(schema))
 
+
+@pytest.fixture
+def rendered():
     def rendered(path, **choices):
         service, policy, *_ = yaml.safe_load_all(render(path, replace(CHOICES, **choices)))
-        validator.validate(service)
-        assert not validator.is_valid(service | {"spec": {"serveConfigV3": ""}})
+        if CRD.exists():
+            validator().validate(service)
         assert policy["kind"] == "NetworkPolicy"
         return service["spec"]
 
     return rendered
+
+
+def test_kuberays_schema_takes_a_manifest_and_no_unknown_field():
+    require_crd()
+    service = next(yaml.safe_load_all(render(ROOT / "config.yaml", CHOICES)))
+    validator().validate(service)
+    assert not validator().is_valid(service | {"spec": {"serveConfigV3": ""}})
 
 
 def test_every_ready_config_renders_and_means_the_same(rendered, tmp_path):

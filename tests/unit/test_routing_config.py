@@ -12,6 +12,7 @@ from drafting.errors import PacelineError
 from serve.app import gateway
 from serve.cli.plan import plan
 from serve.cli.render import Choices, render
+from serve.config.deployed import as_deployed, unrouted_faults
 from serve.config.file import read_config_file
 from tests.servers import ROOT
 
@@ -122,6 +123,21 @@ def test_a_request_router_is_refused_under_haproxy_and_else_warned_of(saved, doc
         render(saved(), CHOICES)
     document["controller_options"] = {"runtime_env": {"env_vars": {HAPROXY: "1"}}}
     assert read_config_file(saved()).asks_for_haproxy({})
+
+
+@pytest.mark.parametrize(
+    ("deployments", "engine_args", "warned"),
+    [({}, {}, True), ({"Router": {}}, {}, False), ({}, {"seed": 1}, False)],
+)
+def test_growing_from_one_replica_behind_haproxy_is_warned_of(
+    saved, document, deployments, engine_args, warned
+):
+    running = {"deployed_app_config": as_deployed(read_config_file(saved()).apps[0])}
+    details = {"applications": {"small": running | {"deployments": deployments}}}
+    assert not list(unrouted_faults(read_config_file(saved()).apps, details))
+    target = document["applications"][1]["args"]["target"]
+    target |= {"replicas": 2, "engine_args": target["engine_args"] | engine_args}
+    assert bool(list(unrouted_faults(read_config_file(saved()).apps, details))) == warned
 
 
 def test_serve_build_takes_a_bound_application(tmp_path, monkeypatch):

@@ -101,6 +101,13 @@ def test_replicas_on_the_cpu_get_a_node_each_and_return_to_it():
     assert ground.seat(demands[2], 1)[0][0].node == before[2]
 
 
+def test_gateways_keep_apart():
+    gateway = Deployment("Gateway", {}, 2, Counter(["head"]), Counter())
+    free = {"head": {}, "worker": {"CPU": 8}}
+    assert pick_node(gateway, [gateway], ["head", "worker"], free, free) == Pick("worker")
+    assert pick_node(gateway, [gateway], ["head"], free, free).wants_node
+
+
 def test_a_replica_waits_only_for_a_better_place_and_not_for_ever():
     alone, crowding, apart = Pick("a"), Pick("a", wants_node=True), Pick("a", breaks_up=True)
     assert alone.settle(0, building=True, workers_missing=True) == alone

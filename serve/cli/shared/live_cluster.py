@@ -8,10 +8,12 @@ from cluster.live.inspection import (
     managed_by_rayservice,
     node_faults,
     packing_faults,
+    runs_haproxy,
 )
 from cluster.live.inventory import Survey, deployed_configs, survey
 from cluster.ray_internals import serve_details
-from drafting.errors import Fault
+from drafting.errors import Fault, raise_errors
+from serve.config.deployed import unrouted_faults
 from serve.config.file import ConfigFile, live_app
 
 
@@ -28,10 +30,12 @@ def look_over(file: ConfigFile) -> LiveCluster:
     sightings, details = look_at_nodes(), serve_details()
     configs = deployed_configs(details)
     replaced = [live for app in file.apps if (live := live_app(configs.get(app.name)))]
-    demands = file.demands()
+    demands, haproxy = file.demands(), runs_haproxy()
+    raise_errors(file.router_faults(haproxy))
+    unrouted = unrouted_faults(file.apps, details) if haproxy else []
     return LiveCluster(
         details,
         survey(details, [demand for app in replaced for demand in app.demands()]),
-        [*node_faults(sightings, demands), *packing_faults(demands)],
+        [*node_faults(sightings, demands), *packing_faults(demands), *unrouted],
         managed_by_rayservice(sightings),
     )

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import lzma
 import os
 import secrets
 import shutil
@@ -13,7 +12,8 @@ import pytest
 import yaml
 
 from serve.bench.ports import free_port
-from tests.servers import ROOT, eventually
+from tests.kuberay import CRD, require_crd
+from tests.servers import eventually
 
 START_SECONDS = 180
 
@@ -81,8 +81,7 @@ class ControlPlane:
             leader_elect="false",
             secure_port=0,
         )
-        crd = lzma.decompress((ROOT / "tests/data/kuberay/ray.io_rayservices.yaml.xz").read_bytes())
-        self.kubectl("create", "-f", "-", input=crd.decode())
+        self.kubectl("create", "-f", "-", input=CRD.read_text())
         self._wait_for("get", "rayservices")
 
     def kubectl(self, *words, input=None, check=True):
@@ -127,6 +126,7 @@ class ControlPlane:
 
 @contextlib.contextmanager
 def control_plane(folder):
+    require_crd()
     require("etcd", "kube-apiserver", "kube-controller-manager", "kubectl", "openssl")
     with contextlib.ExitStack() as stack:
         plane = ControlPlane(folder, stack)

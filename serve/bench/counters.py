@@ -32,12 +32,15 @@ async def read_counters(client: httpx.AsyncClient) -> Counters:
 
 def vllm_totals(metrics: str) -> Totals:
     """From vLLM's Prometheus text. It counts as if every round had a draft at every position."""
-    rounds, accepted = 0, Counter[int]()
+    rounds, accepted, applications = 0, Counter[int](), set()
     for family in text_string_to_metric_families(metrics):
         for sample in family.samples:
+            applications.add(sample.labels.get("application"))
             if sample.name == "vllm:spec_decode_num_drafts_total":
                 rounds += int(sample.value)
             elif sample.name == "vllm:spec_decode_num_accepted_tokens_per_pos_total":
                 accepted[int(sample.labels["position"])] += int(sample.value)
+    if len(applications - {None}) > 1:  # a gateway's, of models that were not measured too
+        return Totals()
     k = len(accepted)
     return Totals({k: Tally(0, rounds, (rounds,) * k, tuple(accepted[i] for i in range(k)))})

@@ -5,7 +5,6 @@ where to send that, and the Python proxy decides for itself (`serve/routing/pyth
 """
 
 import asyncio
-import time
 from functools import partial
 from typing import Any
 
@@ -31,7 +30,7 @@ from serve.routing.models import Models, is_about_all, not_running
 from serve.routing.replicas import Arrival, Replicas
 
 _WAIT_SECONDS = 20.0
-"""For a replica. HAProxy gives up on an answer after 30."""
+"""For a Target. HAProxy gives up on an answer after 30."""
 _TOO_LARGE = (
     "HAProxy holds too little of this body to find its model; put `model` first in it, "
     "or send it to the model's own route prefix"
@@ -69,18 +68,16 @@ class Gateway:
 
     async def _direct(self, method: str, headers: Headers, body: bytes) -> Response:
         """HAProxy passes a refusal on to the client."""
-        arrival = Arrival.of(headers, body) if method == "POST" else None
-        model = arrival.prompt.model if arrival else None
+        arrival = Arrival(headers, body) if method == "POST" else None
+        model = arrival.model if arrival else None
         if model is None and "x-body-truncated" in headers:
             return error_response(413, _TOO_LARGE)
         name = self._models.application_for(method, model)
         if isinstance(name, Response):
             return name
-        deadline = time.monotonic() + _WAIT_SECONDS
-        while not (replica := await self._models.applications[name].choose(arrival)):
-            if time.monotonic() > deadline:
-                return not_running([name])
-            await asyncio.sleep(0.2)
+        # Waiting is no use: the HAProxy process that holds this request learns of no new replica.
+        if not (replica := await self._models.applications[name].choose(arrival)):
+            return not_running([name])
         return JSONResponse({"application": name, "replica_id": replica})
 
     async def _answer(self, method: str, path: str, headers: Headers) -> Response:

@@ -9,7 +9,6 @@ from starlette.responses import JSONResponse, Response
 
 from cluster.live.local import keep_replica_on_loopback
 from cluster.ray_internals.routing import PATH_HEADER, running_behind, tracking_handle
-from drafting.engine.support.routes import is_for_clients
 from serve.routing.haproxies import HAProxies
 from serve.routing.replicas import Arrival, Replicas
 
@@ -26,10 +25,17 @@ class Router:
         await self._haproxy.start()
 
     async def __call__(self, request: Request) -> Response:
-        # An application at / is also asked about the requests of those under it.
-        prefix = self._haproxy.prefixes.get(self._application, "").rstrip("/")
-        is_ours = is_for_clients(request.headers.get(PATH_HEADER, "").removeprefix(prefix))
-        body = await request.body()
-        arrival = Arrival.of(request.headers, body) if body and is_ours else None
+        body, path = await request.body(), request.headers.get(PATH_HEADER, "")
+        arrival = Arrival(request.headers, body) if body and self._is_ours(path) else None
         replica = await self._replicas.choose(arrival)
         return JSONResponse({"replica_id": replica}, 200 if replica else 503)
+
+    def _is_ours(self, path: str) -> bool:
+        """HAProxy also asks about the requests of applications whose prefixes lie under ours."""
+        prefixes = {
+            name: prefix.rstrip("/") + "/" for name, prefix in self._haproxy.prefixes.items()
+        }
+        own = prefixes.get(self._application, "/")
+        return not any(
+            len(other) > len(own) and path.startswith(other) for other in prefixes.values()
+        )

@@ -77,14 +77,17 @@ class Admission:
         claim = replace(claim, tenant=tenant.name if tenant else "")
         waiting = [other.tenant for other in seats.waiting()]
         traffic, account = self._traffic, self._traffic.account(claim.tenant)
+        refusal = Answer.FULL
         try:
+            self._check_slot(account, tenant, traffic)
+            refusal = Answer.CONTESTED
             self._check_slot(
                 replace(account, in_flight=account.in_flight + waiting.count(claim.tenant)),
                 tenant,
                 replace(traffic, in_flight=traffic.in_flight + len(waiting)),
             )
         except _RefusedError:
-            return Answer.FULL
+            return refusal
         seats.hold(claim)
         return Answer.SEATED
 

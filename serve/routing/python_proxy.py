@@ -1,6 +1,7 @@
 """Routing inside Ray's Python proxy. An answer's chunks then take no further hop."""
 
 import asyncio
+import contextlib
 from collections import deque
 from typing import Any
 from urllib.parse import quote
@@ -19,6 +20,10 @@ from serve.routing.request_router import CHOSEN
 _BODY_SECONDS = 2.0
 """Where only the cache is at stake, a later body is left to the replica and its limits."""
 
+_LARGE_BYTES = 1 << 20
+_large_bodies = asyncio.Semaphore(32)
+"""No key has been checked yet, so only this many are read at once."""
+
 _replicas: dict[str, Replicas] = {}
 _behind_gateway: dict[str, list[str]] = {}
 
@@ -32,10 +37,13 @@ class _Body:
 
     async def read(self, max_bytes: int, seconds: float) -> bytes:
         """All of it, or what has come by then."""
-        size, more = 0, True
+        size, more, is_large = 0, True, False
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(seconds), contextlib.AsyncExitStack() as held:
                 while more and not self.too_large:
+                    if size > _LARGE_BYTES and not is_large:
+                        is_large = True
+                        await held.enter_async_context(_large_bodies)
                     self._read.append(message := await self._receive())
                     size, more = (
                         size + len(message.get("body", b"")),
@@ -82,8 +90,8 @@ async def _by_cache(replicas: Replicas, scope: Scope, body: _Body) -> None:
         headers, limit = Headers(scope=scope), replicas.offers()[0].max_body_bytes
         if _declared_bytes(headers) <= limit:
             text = await body.read(limit, _BODY_SECONDS)
-            if not body.late and not body.too_large:
-                scope[CHOSEN] = await replicas.choose(Arrival.of(headers, text))
+            if not body.too_large:
+                scope[CHOSEN] = await replicas.choose(Arrival(headers, text))
 
 
 async def _by_model(
@@ -101,7 +109,7 @@ async def _by_model(
         if isinstance(read, Response):
             return read
         arrival = read
-    name = models.application_for(method, arrival.prompt.model if arrival else None)
+    name = models.application_for(method, arrival.model if arrival else None)
     if isinstance(name, Response):
         return name
     prefix, handle = routes.of(name)
@@ -125,7 +133,7 @@ async def _arrival(models: Models, headers: Headers, body: _Body) -> Arrival | R
     if body.late:
         within = f"limits.max_body_s ({seconds:g} s)"
         return error_response(408, f"the body did not arrive within {within}; try again")
-    return Arrival.of(headers, text)
+    return Arrival(headers, text)
 
 
 ROUTING = proxy_middleware(_route)

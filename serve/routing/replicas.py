@@ -10,7 +10,7 @@ import random
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import cached_property
 
 from ray.exceptions import RayError
 from starlette.datastructures import Headers
@@ -20,7 +20,7 @@ from cluster.ray_internals.routing import SESSION_HEADER, Running
 from drafting.fleet.failures import Failures
 from serve.http.credentials import credential
 from serve.routing.policy import Holdings, rank
-from serve.routing.prompts import Prompt, read_prompt
+from serve.routing.prompts import Prompt, read_model, read_prompt
 from serve.routing.replica_side import REQUEST_ID, Offer, claim_seat, tell_news
 from serve.routing.seats import Answer, Claim
 
@@ -33,19 +33,21 @@ _CLAIM_SECONDS = 2.0
 _FAILED = "Paceline could not rank the replicas, and takes any: {}"
 
 
-@dataclass(frozen=True)
 class Arrival:
-    """A request that is to be placed."""
+    """A request that is to be placed. Its body is read no further than the choice needs."""
 
-    prompt: Prompt
-    id: str
-    key: str = field(repr=False)
+    def __init__(self, headers: Headers, body: bytes) -> None:
+        self.id, self.key = headers.get(REQUEST_ID, ""), credential({"headers": headers.raw})
+        self._body = body
+        self._session = headers.get(SESSION_HEADER) or headers.get(SESSION_HEADER.replace("-", "_"))
 
-    @classmethod
-    def of(cls, headers: Headers, body: bytes) -> "Arrival":
-        key = credential({"headers": headers.raw})
-        session = headers.get(SESSION_HEADER) or headers.get(SESSION_HEADER.replace("-", "_"), "")
-        return cls(read_prompt(body, key, session), headers.get(REQUEST_ID, ""), key)
+    @cached_property
+    def model(self) -> str | None:
+        return read_model(self._body)
+
+    @cached_property
+    def prompt(self) -> Prompt:
+        return read_prompt(self._body, self.key, self._session or "")
 
 
 class _Replica(Holdings):
@@ -79,7 +81,7 @@ class Replicas:
     async def choose(self, arrival: Arrival | None) -> str | None:
         """The replica's id. Without an arrival, any will do."""
         replicas = self._current()
-        if arrival:  # in a rollout, only one release may have an adapter
+        if arrival and len(replicas) > 1:  # in a rollout, only one release may have an adapter
             replicas = [r for r in replicas if arrival.prompt.model in r.names] or replicas
         if arrival and len(replicas) > 1:
             with self._failures.survived():
@@ -120,13 +122,16 @@ class Replicas:
         """None only if each one has said that it is full, or is silent."""
         claim = Claim(self._name, arrival.id, arrival.prompt)
         ranked = rank([r for r in replicas if not r.silent], arrival.prompt)
+        contested = None
         for replica in ranked + [r for r in replicas if r.silent]:
             answer = await self._claim(replica, claim, arrival.key)
             if answer is Answer.SEATED:
                 replica.add(arrival.prompt)
-            if answer is not Answer.FULL:
+            if answer is Answer.CONTESTED:
+                contested = contested or replica
+            elif answer is not Answer.FULL:
                 return replica
-        return None
+        return contested
 
     async def _claim(self, replica: _Replica, claim: Claim, key: str) -> Answer:
         answer: Answer

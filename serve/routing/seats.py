@@ -29,6 +29,8 @@ class Claim:
 class Answer(Enum):
     SEATED = auto()
     FULL = auto()
+    CONTESTED = auto()
+    """Only the seats of requests that have not arrived are in the way, and those may be lost."""
     UNKNOWN_KEY = auto()
     """Every replica would refuse it, so it takes no seat."""
 

@@ -9,9 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import routing
+from drafting.counts import Totals
+from serve.bench.counters import vllm_totals
+from serve.http.admission import Admission, Traffic
+from serve.http.keys import Keys
 from serve.routing.policy import Holdings, Load, rank
-from serve.routing.prompts import Prompt, read_prompt
-from serve.routing.seats import Claim, Seats
+from serve.routing.prompts import Prompt, read_model, read_prompt
+from serve.routing.seats import Answer, Claim, Seats
 from tests.servers import ROOT
 
 SYSTEM = {"role": "system", "content": "Be brief and kind. " * 200}
@@ -125,7 +129,7 @@ def test_separate_caches_share_no_prefix_or_session(other):
 
 def test_a_long_prompt_has_few_prefixes_and_the_index_is_bounded():
     assert len(prompt(prompt="a" * 2**20).prefixes) < 250
-    many = [{"role": "assistant", "content": str(n)} for n in range(5000)]
+    many = [{"role": "assistant", "content": str(n)} for n in range(3000)]
     before, after = prompt(messages=many[:-2]), prompt(messages=many)
     assert len(after.prefixes) == 512
     assert before.prefixes[-1] in after.prefixes
@@ -147,7 +151,7 @@ KEYS = ["model", "messages", "prompt", "input", "system", "tools", "cache_salt",
 
 @given(st.dictionaries(st.sampled_from(KEYS), JSON).map(json.dumps).map(str.encode) | st.binary())
 def test_any_body_can_be_read(body):
-    assert isinstance(read_prompt(body).model, str | None)
+    assert read_prompt(body).model == read_model(body)
 
 
 @pytest.mark.parametrize(
@@ -158,11 +162,41 @@ def test_any_body_can_be_read(body):
         (b'{"metadata": {"model": "a"}, "prompt": "cut sh', None),
         (b'--x\r\nContent-Disposition: form-data; name="model"\r\n\r\nwhisper\r\n--x--', "whisper"),
         (b"[" * 100_000, None),
+        (b'; name="model"\r\n' * 500_000, None),  # hours, if the search were quadratic
+        (b'{"messages": [' + b"{}," * 3_000_000 + b'{}], "model": "a"}', "a"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_the_model_is_found(body, model):
-    assert read_prompt(body).model == model
+    assert read_prompt(body).model == read_model(body) == model
+
+
+@pytest.mark.parametrize(
+    "body", [lambda n: {"messages": [{}] * n}, lambda n: {"prompt": ["a"] * n}]
+)
+def test_only_so_much_of_a_body_is_hashed(body):
+    assert prompt(**body(13_000)) == prompt(**body(100_000)) != prompt(**body(100))
+    assert prompt(session="s", **body(3_000_000)).session == prompt(session="s").session
+
+
+def test_a_replica_tells_whether_only_seats_are_in_the_way():
+    traffic = Traffic(max_requests=2, max_body_bytes=1, in_flight=1)
+    admission, seats = Admission(None, Keys("key"), traffic, lambda: None), Seats(lambda: 1)
+
+    def seat(key="key"):
+        return admission.seat(Claim("", "", Prompt()), key, seats)
+
+    assert [seat("wrong"), seat(), seat()] == [Answer.UNKNOWN_KEY, Answer.SEATED, Answer.CONTESTED]
+    traffic.in_flight = 2
+    assert (seat(), len(seats.waiting())) == (Answer.FULL, 1)
+
+
+def test_bench_takes_no_acceptance_from_the_metrics_of_several_models():
+    def metrics(*names):
+        line = 'vllm:spec_decode_num_drafts_total{{application="{}"}} 5\n'
+        return "".join(map(line.format, names))
+
+    assert vllm_totals(metrics("a", "b")) == Totals() != vllm_totals(metrics("a"))
 
 
 def test_a_seat_counts_until_it_is_taken_or_given_up_and_only_then_is_news():

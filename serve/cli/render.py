@@ -19,6 +19,7 @@ from serve.cli.plan import on_one_node
 from serve.cli.shared.output import complain
 from serve.config.deployed import as_deployed
 from serve.config.file import ConfigFile, read_sound_config
+from serve.config.revisions import with_commits
 from serve.config.schema_faults import mappings
 from serve.config.text_file import read_text
 
@@ -157,7 +158,8 @@ def _unsized(file: ConfigFile) -> Iterator[str]:
 def _serve_config(file: ConfigFile, surge_plans: Sequence[SurgePlan]) -> dict[str, Any]:
     applications = list(file.document["applications"])
     for app in file.apps:
-        applications[app.index] = document = as_deployed(app)
+        config = with_commits(app.config, app.env_vars, warn=lambda f: complain("warning", str(f)))
+        applications[app.index] = document = as_deployed(replace(app, config=config))
         for deployment, demand in zip(document["deployments"], app.demands(), strict=True):
             surge_plan = next(plan for plan in surge_plans if plan.demand == demand)
             for option, value in surge_plan.options().items():

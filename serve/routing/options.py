@@ -19,6 +19,7 @@ from serve.routing.request_router import ChosenFirst
 _LIGHT: dict[str, Any] = {
     "ray_actor_options": {"num_cpus": 0},
     "max_ongoing_requests": 4096,
+    "max_surge_percent": 100,
     "graceful_shutdown_wait_loop_s": 0.5,
     "health_check_period_s": 2,
     "logging_config": {"enable_access_log": False},
@@ -54,7 +55,6 @@ def gateway_of(applications: list[str]) -> serve.Application:
         as_router_application(Gateway) if uses_haproxy() else Gateway,
         name="Gateway",
         num_replicas=2 if uses_haproxy() else 1,
-        max_surge_percent=100,
         **_LIGHT,
         **router_options("gateway"),
     )

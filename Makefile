@@ -76,6 +76,7 @@ replay: install
 
 load: install
 	$(BIN)/python -m benchmarks.proxies
+	$(BIN)/python -m benchmarks.routed_chunks
 	$(BIN)/python -m benchmarks.tracing
 	$(BIN)/python -m benchmarks.soak
 

@@ -20,10 +20,12 @@ from tests.e2e.fleets import by_replica, fleet
 from tests.servers import BIN, HAPROXY, ROOT, Server, eventually
 from tests.tiny import args_for
 
-STREAMS, TOKENS, ROUNDS = 64, 250, 10
+STREAMS, TOKENS, ROUNDS = 64, 250, 6
 _OTHER_PORTS = {
     "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": "30500",
     "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": "8501",
+    "RAY_SERVE_HAPROXY_METRICS_PORT": "9102",
+    "RAY_SERVE_HAPROXY_STATS_PORT": "8405",
 }
 
 

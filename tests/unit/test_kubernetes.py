@@ -20,7 +20,7 @@ CHOICES = Choices("paceline:1", None, None, 8, 1, None, False)
 
 
 def app(name="chat", **target):
-    target = {"model": name, "accelerator": "MI355X", "tensor_parallel_size": 8} | target
+    target = {"model": f"/{name}", "accelerator": "MI355X", "tensor_parallel_size": 8} | target
     keys = {"name": name, "route_prefix": f"/{name}", "import_path": "serve.app:build"}
     return keys | {"args": {"target": target}}
 
@@ -139,7 +139,7 @@ def test_the_spare_nodes_that_it_asks_for_suffice_for_all_applications(rendered)
 def test_it_warns_of_the_gpus_that_a_second_cluster_needs(rendered):
     first = rendered()
     assert "16 more MI355X GPUs" in first.warnings
-    assert rendered(app(model="next"), previous=first.text).warnings == ""
+    assert rendered(app(model="/next"), previous=first.text).warnings == ""
     assert "16 more MI355X GPUs" in rendered(image="paceline:2", previous=first.text).warnings
     assert rendered(app(accelerator="cpu")).warnings == ""
 

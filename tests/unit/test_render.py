@@ -35,7 +35,9 @@ def validator():
 
 
 @pytest.fixture
-def rendered():
+def rendered(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))  # so that no revision is resolved
+
     def rendered(path, **choices):
         service, policy, *_ = yaml.safe_load_all(render(path, replace(CHOICES, **choices)))
         if CRD.exists():

@@ -6,14 +6,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
 import pytest
+import yaml
 
 from cluster.ray_internals import release_of
 from cluster.rollout.change import Change
 from drafting.errors import PacelineError
+from serve.cli.render import Choices, render
 from serve.config.deployed import as_deployed, changes
 from serve.config.file import live_app
 from serve.config.release_revisions import resolve_release
 from serve.config.revisions import revisions_of, with_commits
+from tests.servers import write_config
 
 A, B, C, D = (letter * 40 for letter in "abcd")
 TARGET, TOKENIZER = "target.engine_args.revision", "target.engine_args.tokenizer_revision"
@@ -179,3 +182,16 @@ def test_a_running_commit_is_not_given_up_because_the_hub_is_away(push, tmp_path
     with pytest.raises(PacelineError, match=f"{TARGET}: .* set it to a commit.* has {A}"):
         release(app(replicas=2), first)
     assert release_of(release(app(replicas=2, revision=A), first)[0]) == release_of(first)
+
+
+def test_a_manifest_names_the_commits_of_its_day(push, tmp_path):
+    def commits():
+        choices = Choices("image:1", None, None, 8, 1, None, False)
+        service = next(yaml.safe_load_all(render(path, choices)))
+        (document,) = yaml.safe_load(service["spec"]["serveConfigV2"])["applications"]
+        return revisions_of(live_app(document).config)
+
+    path = write_config(tmp_path, app(drafter=small()).document["args"])
+    assert commits() == {TARGET: A, COLOCATED: B}
+    push("org/big", C)
+    assert commits() == {TARGET: C, COLOCATED: B}

@@ -84,14 +84,14 @@ class Outcomes:
 
 
 @contextlib.contextmanager
-def streaming_load(url, streams=2, pause=0.3, **more):
+def streaming_load(url, streams=2, pause=0.3, prompt="abc", **more):
     outcomes, stop = Outcomes(), threading.Event()
 
     def client():
         with httpx.Client(base_url=url, timeout=HANG_SECONDS, trust_env=False) as http:
             while not stop.is_set():
                 try:
-                    outcomes.texts.append(stream_text(http, "abc", 40, **more))
+                    outcomes.texts.append(stream_text(http, prompt, 40, **more))
                 except Exception as error:
                     outcomes.failures.append(repr(error))
                 time.sleep(pause)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.clusters import replicas
+from tests.clusters import replicas, streaming_load
 from tests.e2e.rollouts import deployed, replica_ids
 from tests.servers import eventually
 
@@ -76,8 +76,10 @@ def test_a_useless_drafter_is_rolled_back_and_its_targets_borrow_the_restored_on
 
 def test_drafters_that_never_deliver_are_rolled_back_whatever_the_old_ones_lent(chat, plain_text):
     args, length = chat.next_args(), chat.max_model_len()
-    args["drafter"]["engine_args"]["max_model_len"] = 3
-    with chat.pinned(2), chat.failing_no_request(plain_text):
+    args["drafter"]["engine_args"]["max_model_len"] = 16
+    prompt = "Longer than the drafter's context."
+    with chat.pinned(2), streaming_load(chat.url, prompt=prompt) as load:
         reason = chat.rollout(args, exits=1).rpartition("error: rolled back")[2]
+    assert (load.failures, set(load.texts)) == ([], {plain_text(prompt, 40)})
     assert "drafter.engine_args.max_model_len" in reason
     assert chat.max_model_len() == length

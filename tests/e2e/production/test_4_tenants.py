@@ -85,13 +85,20 @@ def test_a_salt_divides_a_tenants_cache_and_opens_no_other(server):
 def test_an_answer_is_drafted_only_for_its_tenant(server, collector):
     server.pin(4)
     eventually(lambda: server.complete("a", 9) and server.metric("paceline_k") == 4)
-    senders = [(ACME, None), (GLOBEX, None), (KEY, salt_for("acme", None)), (ACME, None)]
-    drafts = [
-        history_drafts(server, collector, new_trace(), key, cache_salt=salt)
-        for key, salt in senders
-    ]
-    assert drafts[:3] == [0, 0, 0]
-    assert drafts[3] > 20
+
+    def only_its_tenant_drafts():
+        """No copy is chosen while the drafter's record from other tests is all but perfect."""
+        salt = uuid.uuid4().hex
+        senders = [(ACME, salt), (GLOBEX, salt), (KEY, salt_for("acme", salt)), (ACME, salt)]
+        drafts = [
+            history_drafts(server, collector, new_trace(), key, cache_salt=salt)
+            for key, salt in senders
+        ]
+        assert drafts[:3] == [0, 0, 0]
+        return drafts[3] > 20
+
+    eventually(only_its_tenant_drafts)
+    assert only_its_tenant_drafts()
 
 
 def test_a_tenants_tokens_are_those_of_its_usage(server):

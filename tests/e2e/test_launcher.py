@@ -31,7 +31,7 @@ def one_drafts_from_the_others_answer(server):
         samples = server.samples()
         seen.append({(s.name, *s.labels.values()): s.value for s in samples if s.value})
         if wait:
-            client = {"Authorization": uuid.uuid4().hex}  # or it would go where its cache is
+            client = {"Authorization": f"Bearer {uuid.uuid4()}"}  # or it goes where its cache is
             server.complete("Hello", 40, extra_body=body, extra_headers=client)
             time.sleep(wait)
 

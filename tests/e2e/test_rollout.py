@@ -1,13 +1,12 @@
 """One replica with room to surge, shared by the tests. Each starts from whichever release runs."""
 
-import contextlib
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
 
-from cluster.ray_internals import autotuner_name, release_of, serve_actor
+from cluster.ray_internals import autotuner_name, call_in_actor, release_of, serve_actor
 from tests.clusters import replicas, stream_text
 from tests.e2e.rollouts import configs, deployed, replica_ids
 from tests.servers import eventually, samples
@@ -89,14 +88,9 @@ def test_a_release_whose_autotuner_stays_away_is_rolled_back(chat, plain_text):
     with ThreadPoolExecutor() as pool:
         reason = pool.submit(rolled_back, chat, args, plain_text)
         eventually(lambda: len(replicas()) == 1 and not replica_ids() & before)
-        release = release_of(configs()["chat"])
-
-        def kept_down_until_the_way_back():
-            with contextlib.suppress(ValueError):
-                ray.kill(serve_actor(autotuner_name("chat", release)))
-            return reason.done() or release_of(configs()["chat"]) != release
-
-        eventually(kept_down_until_the_way_back)
+        # Not killed, since Serve would restart it, or fail the release itself.
+        autotuner = serve_actor(autotuner_name("chat", release_of(configs()["chat"])))
+        ray.get(call_in_actor(autotuner, lambda actor: setattr(actor._fleet, "evidence", None)))
         assert "its Autotuner does not answer" in reason.result()
 
 

@@ -30,7 +30,6 @@ from tests.tiny import args_for
 pytestmark = pytest.mark.extended
 
 SECONDS = 180
-# Two HAProxies cannot share a machine's ports.
 POD = {name: value for name, value in EVERY_POD.items() if name != HAPROXY}
 
 
@@ -143,7 +142,7 @@ def test_with_redis_an_engine_serves_through_the_loss_of_the_head(models, tmp_pa
         return answers(f"http://127.0.0.1:{config['http_options']['port']}/health")
 
     with contextlib.ExitStack() as stack:
-        head += ["--temp-dir", stack.enter_context(tempfile.TemporaryDirectory())]
+        head += ["--temp-dir", folder := stack.enter_context(tempfile.TemporaryDirectory())]
         stack.enter_context(running([*store, "--dir", tmp_path], {}))
         http = stack.enter_context(httpx.Client(base_url=url, timeout=SECONDS, trust_env=False))
         with running(head, on_head):
@@ -159,6 +158,7 @@ def test_with_redis_an_engine_serves_through_the_loss_of_the_head(models, tmp_pa
         served = len(load.texts)
         time.sleep(20)
         assert len(load.texts) > served + 4
+        os.remove(f"{folder}/ray_current_cluster")  # a new pod has none, and Ray would refuse
         with running(head, on_head):
             eventually(head_serves, SECONDS)
             served = len(load.texts)

@@ -17,12 +17,13 @@ from pathlib import Path
 
 from serve.routing.policy import Holdings, rank
 from serve.routing.prompts import Prompt, read_prompt
+from serve.routing.replicas import NEWS_SECONDS_A_REPLICA
 from serve.routing.seats import Claim, Seats
 
 REPLICAS, ROUTERS, MAX_NUM_SEQS, SEEDS = 8, 2, 256, 20
 BLOCK_TOKENS, BYTES_A_TOKEN = 512, 4
 PREFILL_SECONDS, DECODE_SECONDS = 1 / 10_000, 1 / 50
-NEWS_SECONDS = 0.02 * REPLICAS
+NEWS_SECONDS = NEWS_SECONDS_A_REPLICA * REPLICAS
 
 
 @dataclass

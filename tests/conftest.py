@@ -21,6 +21,14 @@ settings.register_profile("quick", max_examples=60, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
+@pytest.fixture(scope="module")
+def collector():
+    from tests.collector import collecting
+
+    with collecting() as collector:
+        yield collector
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     from tests import tiny

@@ -57,7 +57,7 @@ def plan_surges(
     kept = _without_surplus(floor, demands, running)
     floor.expect(demands)
     for demand in largest_first(demands):
-        old = kept[demand.app, demand.key]
+        old = kept[demand.name]
         # Growth comes on top of the surge.
         batch, growth = batch_of(demand.replicas), demand.replicas - len(old)
         choices = [(surge, 0) for surge in _halving(batch)] if old else []
@@ -92,11 +92,11 @@ def _without_surplus(
     floor: Floor, demands: Sequence[Demand], running: Sequence[Sequence[Seat]]
 ) -> dict[tuple[str, str], list[Sequence[Seat]]]:
     """Serve at once stops the replicas that a smaller release has no use for."""
-    wanted = {(demand.app, demand.key): demand.replicas for demand in demands}
+    wanted = {demand.name: demand.replicas for demand in demands}
     apps = {demand.app for demand in demands}
     kept = defaultdict[tuple[str, str], list[Sequence[Seat]]](list)
     for seats in running:
-        name = seats[0].demand.app, seats[0].demand.key
+        name = seats[0].demand.name
         if len(kept[name]) < wanted.get(name, 0):
             kept[name].append(seats)
         elif name[0] in apps:

@@ -1,8 +1,11 @@
 """What a fleet does while a rollout measures it: which canned prompts, and why drafts may lack."""
 
+from typing import cast
+
 from drafting.fleet.deliveries import ADVICE
 from drafting.fleet.messages import Exercise, Settings
 from drafting.fleet.windows import Ledger
+from drafting.step import Delivery
 
 _USUAL_K = 4
 
@@ -24,7 +27,7 @@ def why_drafts_lack(ledger: Ledger, start: float, replicas: int, pinned: int | N
     deliveries = ledger.deliveries(start)
     drafted, borrowed = deliveries.pop("drafted", 0), deliveries.pop("borrowed", 0)
     if deliveries.total() > drafted:
-        return next(ADVICE[name] for name in ADVICE if name == deliveries.most_common(1)[0][0])
+        return ADVICE[cast(Delivery, deliveries.most_common(1)[0][0])]
     if borrowed > drafted:
         return "its drafts came from another release's drafters. See its own drafters' logs."
     if pinned == 0:

@@ -71,8 +71,8 @@ def plan_rollout(
     starting = [_as_it_starts(demand, details) for demand in file.demands()]
     lay_out(starting, survey.nodes)
     replaced = [d for d in starting if _restarts(d, live.get(d.app), ours[d.app])]
-    staying = {(d.app, d.key) for d in starting if d not in replaced}
-    going = [s for s in survey.running if (s[0].demand.app, s[0].demand.key) not in staying]
+    staying = {d.name for d in starting if d not in replaced}
+    going = [s for s in survey.running if s[0].demand.name not in staying]
     surge_plans = plan_surges(survey.floor.copy(), replaced, going)
     if not allow_downtime:
         refuse_downtime(surge_plans)

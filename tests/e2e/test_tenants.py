@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.collector import collecting
 from tests.e2e.production.conftest import new_trace
 from tests.e2e.tenants import bearer, cache_hits, history_drafts, post, status_of
 from tests.servers import serving
@@ -15,12 +14,6 @@ from tests.tiny import HIDDEN, args_for
 pytestmark = pytest.mark.extended
 
 ACME, GLOBEX, VLLM_KEY = (f"tenant-secret-{n:04}" for n in range(3))
-
-
-@pytest.fixture(scope="module")
-def collector():
-    with collecting() as collector:
-        yield collector
 
 
 @pytest.fixture(scope="module")

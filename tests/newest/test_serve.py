@@ -6,18 +6,11 @@ import uuid
 import pytest
 
 from drafting.engine.versions import NEWEST
-from tests.collector import collecting
 from tests.engine.interpreter import interpreted_path
 from tests.servers import eventually, serving
 from tests.tiny import args_for
 
 pytestmark = pytest.mark.extended
-
-
-@pytest.fixture(scope="module")
-def collector():
-    with collecting() as collector:
-        yield collector
 
 
 @pytest.fixture(scope="module")

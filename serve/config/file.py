@@ -67,7 +67,7 @@ class App:
 
 def live_app(document: dict[str, Any] | None) -> App | None:
     """An application that a cluster runs, if it is Paceline's."""
-    if not document or not _is_ours(document.get("import_path")):
+    if not document or not _names(document, IMPORT_PATH):
         return None
     config = read_args(document.get("args") or {})[0]
     return App.of(0, document, config) if config else None
@@ -87,7 +87,7 @@ class ConfigFile:
     @property
     def gateways(self) -> list[tuple[int, dict[str, Any]]]:
         listed = mappings(self.document.get("applications"))
-        return [(i, app) for i, app in listed if _is_ours(app.get("import_path"), GATEWAY_PATH)]
+        return [(i, app) for i, app in listed if _names(app, GATEWAY_PATH)]
 
     def public_prefix(self, app: App) -> str:
         """That of a gateway before it, or else its own."""
@@ -138,7 +138,7 @@ def read_config_file(path: Path, load_ray: bool = True) -> ConfigFile:
 
         faults += map(file.locate, ray_faults(document))
     listed = document.get("applications")
-    ours = [(i, app) for i, app in mappings(listed) if _is_ours(app.get("import_path"))]
+    ours = [(i, app) for i, app in mappings(listed) if _names(app, IMPORT_PATH)]
     for index, app in ours:
         config, found = read_args(app.get("args") or {})
         faults += (file.locate(fault, index) for fault in found)
@@ -165,8 +165,8 @@ def read_sound_config(path: Path, load_ray: bool = True) -> ConfigFile:
     return file
 
 
-def _is_ours(import_path: object, builder: str = IMPORT_PATH) -> bool:
-    return import_path in (builder, builder.replace(":", "."))
+def _names(application: Mapping[str, Any], builder: str) -> bool:
+    return application.get("import_path") in (builder, builder.replace(":", "."))
 
 
 def _index(node: yaml.Node | None, path: str, lines: dict[str, int]) -> Iterator[Fault]:

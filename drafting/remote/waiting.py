@@ -31,7 +31,7 @@ class WaitBudget:
         the missing drafts would add.
         """
         if self._step_seconds is None:
-            return _MAX_SECONDS
+            return max(self.floor_seconds, _MAX_SECONDS)
         gain = max(self._gain, _LEAST_GAIN)
         share = missing * gain / (missing + present + others + present * gain)
         return max(self.floor_seconds, min(self._step_seconds * share, _MAX_SECONDS))

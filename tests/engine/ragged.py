@@ -78,8 +78,6 @@ def main(args, runner):
     plain = {"greedy": GREEDY, "seeded": SEEDED}
     result["plain"] = {n: play(engine, scheduler, ["free", "grammar"], s) for n, s in plain.items()}
     scheduler.exchange(Plan.fixed(K), drafters)
-    if drafters:
-        scheduler.remote.wait_at_least(5)
     shapes.clear()
     for name, sampling in (plain | {"unseeded": UNSEEDED}).items():
         result[name] = play(engine, scheduler, KINDS, sampling)

@@ -31,7 +31,7 @@ from serve.config import Config
 from tests.engine.device import ENGINES_FILE, GPU, describe, placed, vouch_for
 from tests.engine.interpreter import interpret_triton, interpreted_path
 from tests.engine.mixed_sources import SALT, every_source
-from tests.servers import HANG_SECONDS
+from tests.servers import HANG_SECONDS, eventually
 
 ROOT = Path(__file__).parents[2]
 RESULT = "RESULT "
@@ -188,6 +188,11 @@ def generate(engine, requests, ids=itertools.count()):  # noqa: B008
     return [list(outputs[name].outputs[0].token_ids) for name in names]
 
 
+def is_in_use(drafter, scheduler):
+    scheduler.exchange(None, [drafter.endpoint])
+    return scheduler.remote._drafters[drafter.endpoint.id].usable
+
+
 def start_restless(args, runner):
     """With its separate drafter, if it has one."""
     spec = Config.model_validate(placed(args)).drafter_spec()
@@ -198,12 +203,9 @@ def start_restless(args, runner):
     scheduler = engine.engine_core.engine_core.scheduler
     scheduler.exchange(Restless.fixed(0))
     if drafter:  # it ends with this process
-        scheduler.exchange(None, [drafter.endpoint])
-        scheduler.remote.wait_budget.floor_seconds = (
-            5  # every draft is verified, however busy the host
-        )
-        time.sleep(0.5)
+        scheduler.fixed_k_wait_seconds = HANG_SECONDS  # for every draft, however busy the host
         scheduler.drafter_process = drafter
+        eventually(lambda: is_in_use(drafter, scheduler))
     return engine, scheduler
 
 
@@ -225,6 +227,7 @@ def main(args, runner, samples=0):
         "vllm_version": sys.modules["vllm"].__version__,
         "verified_k": Counter(max(step.drafted) for step in steps if step.drafted),
         "first_drafts": astuple(Totals.of(steps).first_drafts),
+        "deliveries": Counter(step.delivery for step in steps + mixed_steps if step.delivery),
         "prefill_steps": sum(step.prefill_tokens > 0 for step in steps),
         "preemptions": metrics["num_preemptions"].value,
     }

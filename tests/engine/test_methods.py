@@ -105,7 +105,9 @@ class MethodChecks:
         assert 0 < accepted < drafted
         assert paced["ours"] == paced["vllm"]
         tried, right = paced["first_drafts"]  # the drafter's own, whatever lookups did
-        assert tried == 0 if pair == "lookup" else 0 < right <= tried
+        assert tried == 0 if pair == "lookup" else 0 < right <= tried, (tried, right)
+        assert "set aside" not in paced["deliveries"]
+        assert ("drafted" in paced["deliveries"]) == (pair == "separate")
 
     def test_every_source_gives_the_targets_text(self, runs, pair, runner):
         plain, paced = (run["mixed"] for run in runs.results(pair, runner))

@@ -49,6 +49,7 @@ class Target:
             args["drafter"]["lookup"] = {"enabled": False}  # so that every draft is a drafter's
             self.engine = scenario.start(args, "V1")
         self.scheduler = self.engine.engine_core.engine_core.scheduler
+        self.scheduler.fixed_k_wait_seconds = 0.25  # a busy test machine is not a slow drafter
         self.remote, self.endpoints, self.drafted, self.names = self.scheduler.remote, [], 0, 0
         self.deliveries = Deliveries()
 
@@ -64,7 +65,6 @@ class Target:
     def step(self):
         self.outputs = self.engine.step()
         steps = self.scheduler.exchange(Plan.fixed(self.k), self.endpoints)
-        self.remote.wait_budget.floor_seconds = 0.25  # a busy test machine is not a slow drafter
         self.drafted += sum(sum(step.drafted) for step in steps)
         self.deliveries.add(replace(step, seconds=0.1) for step in steps)  # as of a real model
         return True
@@ -301,10 +301,10 @@ import json, sys, time
 from drafting.remote.client import RemoteDrafts
 from drafting.remote.protocol import Endpoint
 remote = RemoteDrafts(512)
+remote.wait_at_least(1)
 while True:
     remote.connect([Endpoint(**json.loads(sys.argv[1]))])
     remote.ask(3, {"a": [1, 2, 3]})
-    remote.wait_budget.floor_seconds = 1
     time.sleep(0.1)
 """
 

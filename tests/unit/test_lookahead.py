@@ -153,6 +153,14 @@ def test_a_wait_is_worth_less_the_more_requests_it_holds_up():
     assert wait_budget.seconds(missing=1, present=31) == pytest.approx(0.02 / 94)
 
 
+def test_the_least_wait_holds_before_the_first_step_too():
+    wait_budget = WaitBudget()
+    wait_budget.floor_seconds = 5
+    assert wait_budget.seconds() == 5
+    wait_budget.note_step(0.01)
+    assert wait_budget.seconds() == 5
+
+
 def test_messages_survive_any_cutting_of_the_stream():
     message = Drafts([Draft(1, 2, [3, 4])])
     reader, stream = Reader(Drafts, 100), protocol.encode(message) * 2

@@ -13,11 +13,11 @@ from drafting.remote.protocol import Endpoint
 from drafting.sources.chooser import Round
 from drafting.step import Step
 
-# Whoever fixes K wants drafts, even where the target is so quick that they are not worth a wait.
-_FIXED_K_WAIT_SECONDS = 0.1
-
 
 class SeparateScheduler(HostScheduler):
+    fixed_k_wait_seconds = 0.1
+    """Whoever fixes K wants drafts, even from a drafter that is not worth the target's wait."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.remote = RemoteDrafts(self.vllm_config.model_config.get_vocab_size())
@@ -31,7 +31,7 @@ class SeparateScheduler(HostScheduler):
         return steps
 
     def _set_wait(self) -> None:
-        self.remote.wait_at_least(0 if is_tuned(self.recorder.plan) else _FIXED_K_WAIT_SECONDS)
+        self.remote.wait_at_least(0 if is_tuned(self.recorder.plan) else self.fixed_k_wait_seconds)
 
     def drafter_work(self) -> tuple[int, float | None]:
         return self._passes, self._waited

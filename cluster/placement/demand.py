@@ -1,7 +1,7 @@
 """What replicas need, what nodes have, and where the two meet."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from cluster.accelerators import Accelerator
@@ -40,6 +40,10 @@ class Demand:
     @property
     def gpus_each(self) -> float:
         return 0 if self.accelerator.is_cpu else self.devices * self.stages
+
+
+def cpu_engines(demands: Iterable[Demand]) -> int:
+    return sum(demand.replicas for demand in demands if demand.accelerator.is_cpu)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import yaml
 from cluster.kuberay import SERVE_PORT, Group, Service, manifests
 from cluster.kuberay.upgrades import upgrade_warnings
 from cluster.placement.capacity import Demand, Node, lay_out, nodes_needed
+from cluster.placement.demand import cpu_engines
 from cluster.rollout.surge import SurgePlan, next_rollout
 from drafting.environment import AWAITED_WORKERS, SPARE_PROXIES
 from drafting.errors import PacelineError, raise_errors
@@ -200,9 +201,7 @@ def _groups(demands: Sequence[Demand], choices: Choices) -> Iterator[Group]:
     for ray_type, kind in {d.accelerator.ray_type: d.accelerator for d in demands}.items():
         gpus = choices.gpus_per_node if ray_type else 0
         sizes = (
-            nodes_needed(some, ray_type, gpus)
-            if ray_type
-            else sum(demand.replicas for demand in some if demand.accelerator.is_cpu)
+            nodes_needed(some, ray_type, gpus) if ray_type else cpu_engines(some)
             for some in (least, demands)
         )
         fewest, most = (size + choices.spare_nodes for size in sizes)

@@ -9,6 +9,7 @@ import ray
 from ray import serve
 
 from cluster.live.inventory import deployed_configs
+from cluster.placement.demand import cpu_engines
 from cluster.ray_internals import serve_details
 from drafting.engine.cpu.setup import CpuShare
 from serve.config import Config
@@ -34,7 +35,7 @@ def claim_cpu_share(config: Config, is_drafter: bool = False) -> CpuShare:
     hosts = {n["NodeManagerHostname"] for n in ray.nodes() if n["Resources"].get("CPU")}
     index, count = config.cpu_share(rank, context.world_size, is_drafter, len(hosts))
     engines = _engines_of_others(context.app_name)
-    own = sum(demand.replicas for demand in config.demands() if demand.accelerator.is_cpu)
+    own = cpu_engines(config.demands())
     if own + sum(engines.values()) <= len(hosts):  # each has a machine, or a pod
         return CpuShare(index, count)
     others = {name: math.ceil(number / len(hosts)) for name, number in engines.items()}
@@ -45,8 +46,4 @@ def claim_cpu_share(config: Config, is_drafter: bool = False) -> CpuShare:
 def _engines_of_others(application: str) -> dict[str, int]:
     """By application. Engines whose threads are bound to the same cores stall each other."""
     apps = map(live_app, deployed_configs(serve_details()).values())
-    return {
-        app.name: sum(demand.replicas for demand in app.demands() if demand.accelerator.is_cpu)
-        for app in apps
-        if app and app.name != application
-    }
+    return {app.name: cpu_engines(app.demands()) for app in apps if app and app.name != application}

@@ -14,7 +14,7 @@ from drafting.engine.generations import sender
 from drafting.engine.support.routes import is_for_clients
 from serve.http.bodies import beginning_with
 from serve.http.credentials import credential
-from serve.http.errors import error_response
+from serve.http.errors import body_too_large, body_too_late, error_response
 from serve.http.keys import Keys
 from serve.http.keys_file import Tenant
 from serve.http.tenants import TENANT, Tenants
@@ -153,8 +153,7 @@ class Admission:
                 if traffic.is_crowded_by(account):
                     crowded = "the body is late, and this replica waits for too many; try again"
                     raise _RefusedError("slow_body", crowded)
-            limit = f"limits.max_body_s ({traffic.max_body_seconds:g} s)"
-            raise _RefusedError("slow_body", f"the body did not arrive within {limit}; try again")
+            raise _RefusedError("slow_body", body_too_late(traffic.max_body_seconds))
         finally:
             traffic.arriving -= 1
             account.arriving -= 1
@@ -162,7 +161,7 @@ class Admission:
 
     async def _body(self, scope: Scope, receive: Receive) -> Message:
         limit, declared = self._traffic.max_body_bytes, Headers(scope=scope).get("content-length")
-        too_large = f"the body is over limits.max_body_mib ({limit / 2**20:g} MiB); send less"
+        too_large = body_too_large(limit)
         if declared and declared.isdecimal() and int(declared) > limit:
             raise _RefusedError("too_large", too_large)
         body = bytearray()

@@ -15,3 +15,11 @@ def error_response(status: int, message: str) -> JSONResponse:
     if status in RETRY_AFTER_SECONDS:
         headers["Retry-After"] = str(RETRY_AFTER_SECONDS[status])
     return JSONResponse(body, status, headers)
+
+
+def body_too_large(max_bytes: int) -> str:
+    return f"the body is over limits.max_body_mib ({max_bytes / 2**20:g} MiB); send less"
+
+
+def body_too_late(max_seconds: float) -> str:
+    return f"the body did not arrive within limits.max_body_s ({max_seconds:g} s); try again"

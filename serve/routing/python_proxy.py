@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.ray_internals.routing import Routes, proxy_middleware, request_router, running_behind
-from serve.http.errors import error_response
+from serve.http.errors import body_too_large, body_too_late, error_response
 from serve.routing.models import Models, is_about_all, not_running
 from serve.routing.replicas import Arrival, Replicas
 from serve.routing.request_router import CHOSEN
@@ -128,11 +128,9 @@ async def _arrival(models: Models, headers: Headers, body: _Body) -> Arrival | R
     limit, seconds = max(o.max_body_bytes for o in offers), max(o.max_body_seconds for o in offers)
     text = b"" if _declared_bytes(headers) > limit else await body.read(limit, seconds)
     if body.too_large or _declared_bytes(headers) > limit:
-        over = f"limits.max_body_mib ({limit / 2**20:g} MiB)"
-        return error_response(413, f"the body is over {over}; send less")
+        return error_response(413, body_too_large(limit))
     if body.late:
-        within = f"limits.max_body_s ({seconds:g} s)"
-        return error_response(408, f"the body did not arrive within {within}; try again")
+        return error_response(408, body_too_late(seconds))
     return Arrival(headers, text)
 
 

@@ -24,14 +24,15 @@ from drafting.engine.cpu.setup import CpuShare
 from drafting.engine.drafter.process import DrafterProcess
 from drafting.engine.scheduling.wishes import Wishes
 from drafting.fleet.deliveries import Deliveries
-from drafting.remote import protocol
+from drafting.remote import client, protocol
 from drafting.remote.protocol import Ask, Commit, Draft, Drafts, Hello, Reader
 from serve.config import Config
 from tests.engine import scenario
-from tests.servers import ROOT, eventually
+from tests.servers import HANG_SECONDS, ROOT, eventually
 from tests.tiny import VOCAB, args_for
 
 LONG = {"temperature": 0, "max_tokens": 900, "ignore_eos": True}
+FAULTY_WAIT_SECONDS = 0.25
 
 
 def start_drafter(models, name):
@@ -39,7 +40,16 @@ def start_drafter(models, name):
     return DrafterProcess(spec, name, "127.0.0.1", CpuShare(0, 2))
 
 
+def next_load(drafter):
+    """Its report on a span that begins after this call."""
+    for _ in range(2):
+        eventually(lambda last=drafter.heard_at: drafter.heard_at > last)
+    return drafter.load
+
+
 class Target:
+    """Until a test brings a fault, it waits for its drafters however busy the machine is."""
+
     def __init__(self, models):
         # torch is loaded already, so the environment comes too late for these two.
         torch.set_num_threads(1)
@@ -49,7 +59,6 @@ class Target:
             args["drafter"]["lookup"] = {"enabled": False}  # so that every draft is a drafter's
             self.engine = scenario.start(args, "V1")
         self.scheduler = self.engine.engine_core.engine_core.scheduler
-        self.scheduler.fixed_k_wait_seconds = 0.25  # a busy test machine is not a slow drafter
         self.remote, self.endpoints, self.drafted, self.names = self.scheduler.remote, [], 0, 0
         self.deliveries = Deliveries()
 
@@ -59,15 +68,22 @@ class Target:
             drafter.channel.close("the next test")
         self.remote._drafters.clear()
         self.endpoints, self.k = list(endpoints), k
+        self.scheduler.fixed_k_wait_seconds = HANG_SECONDS
         self.remote.ask(1, {})  # as after any step that drafted
         eventually(lambda: self.step() and all(d.usable for d in self.remote._drafters.values()))
 
     def step(self):
+        if self.scheduler.fixed_k_wait_seconds == HANG_SECONDS:
+            eventually(self._prompts_are_read, every=0.01)
         self.outputs = self.engine.step()
         steps = self.scheduler.exchange(Plan.fixed(self.k), self.endpoints)
         self.drafted += sum(sum(step.drafted) for step in steps)
         self.deliveries.add(replace(step, seconds=0.1) for step in steps)  # as of a real model
         return True
+
+    def _prompts_are_read(self):
+        self.remote.connect(self.endpoints)
+        return not any(s.priming_since for s in self.remote._sequences.values() if s.drafter.usable)
 
     @property
     def warning(self):
@@ -97,12 +113,14 @@ class Target:
 
     def until_drafting(self):
         """Drafts flow again by themselves, if need be for a later request."""
-        before, deadline = self.drafted, time.monotonic() + 60
-        self.add(temperature=0, max_tokens=2000, ignore_eos=True)
-        while self.drafted < before + 20:
-            assert time.monotonic() < deadline
-            self.step()
-            time.sleep(0.01)
+        before = self.drafted
+
+        def drafting():
+            if not self.engine.has_unfinished_requests():
+                self.add(**LONG)
+            return self.step() and self.drafted >= before + 20
+
+        eventually(drafting, every=0.01)
         self.engine.abort_request([str(self.names)])
         self.step()
         assert not self.warning
@@ -160,6 +178,7 @@ def survive(target, fault):
         assert target.engine.has_unfinished_requests()
         target.step()
     stalls = target.remote.stalls
+    target.scheduler.fixed_k_wait_seconds = FAULTY_WAIT_SECONDS
     fault()
     assert target.finish()[0].token_ids == target.expected
     return target.remote.stalls - stalls
@@ -190,24 +209,26 @@ def test_sampling_grammars_and_stop_strings_stay_exact(rig):
 def test_at_k_0_the_drafter_gets_no_work(rig):
     target, drafter, _ = rig
     target.use(drafter.endpoint, k=0)
-    time.sleep(1.2)
-    rounds = drafter.load.rounds
+    rounds = next_load(drafter).rounds
     target.add(**LONG)
     for _ in range(20):
         target.step()
-    time.sleep(1.2)
-    assert (drafter.load.sequences, drafter.load.rounds, drafter.load.load) == (0, rounds, 0)
+    load = next_load(drafter)
+    assert (load.sequences, load.rounds, load.load) == (0, rounds, 0)
     target.k = 3  # and it catches up in mid-stream
     assert target.finish()[0].token_ids == target.expected
     eventually(lambda: drafter.load.rounds > rounds and drafter.load.hits)
 
 
-def test_a_frozen_drafter(rig):
+def test_a_frozen_drafter_is_set_aside_and_after_a_long_silence_given_up(rig):
     target, drafter, _ = rig
     target.use(drafter.endpoint)
     try:
-        assert survive(target, lambda: drafter.process.send_signal(signal.SIGSTOP)) <= 1
+        with patch.object(client, "_SILENCE_SECONDS", HANG_SECONDS):
+            assert survive(target, lambda: drafter.process.send_signal(signal.SIGSTOP)) <= 1
         assert "set aside" in target.warning
+        with patch.object(client, "_SILENCE_SECONDS", 0):
+            target.until_warned("do not answer")
     finally:
         drafter.process.send_signal(signal.SIGCONT)
     target.until_drafting()
@@ -246,7 +267,7 @@ def altered(change):
 @pytest.mark.parametrize(
     "tamper",
     [
-        lambda message: time.sleep(0.4) or protocol.encode(message),
+        lambda message: time.sleep(1.1) or protocol.encode(message),  # past the longest wait
         lambda message: b"\x00\x00\x00\x03nonsense",
         lambda message: b"\xff" * 8,
         altered(lambda d: Draft(d.sequence, d.round, [VOCAB])),
@@ -326,7 +347,7 @@ def test_only_the_applications_own_targets_are_answered(rig, wrong):
     endpoint = rig[1].endpoint
     secret = "guess" if wrong == "secret" else endpoint.secret
     hello = Hello(protocol.VERSION + (wrong == "version"), secret, VOCAB)
-    with socket.create_connection((endpoint.host, endpoint.port), 20) as connection:
+    with socket.create_connection((endpoint.host, endpoint.port), HANG_SECONDS) as connection:
         ask = Ask(0, 2, [Commit(0, 0, [1])], [], [])
         connection.sendall(protocol.encode(hello) + protocol.encode(ask))
         assert bool(connection.recv(100)) == (wrong is None)

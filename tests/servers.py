@@ -47,6 +47,16 @@ def eventually(condition, seconds=HANG_SECONDS, every=0.2):
     return outcome
 
 
+def pin(http, k, headers=None):
+    """The replica that answers has the pin, and the Autotuner its steps so far."""
+
+    def answered():
+        response = http.put("/speculation", json={"pinned": k}, headers=headers)
+        return response.status_code != 503 and response
+
+    return eventually(answered).raise_for_status().json()
+
+
 def write_config(folder, args, port=8000, **app):
     application = {"name": "chat", "import_path": "serve.app:build", "args": args, **app}
     document = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
@@ -135,12 +145,12 @@ class Server:
 
         return eventually(answered)
 
-    def pin(self, k):
-        def answered():
-            response = self.http.put("/speculation", json={"pinned": k}, headers=self._admin)
-            return response.status_code != 503 and response
+    def replicas(self):
+        """A replica that has been silent for a few seconds is left out until it reports again."""
+        return eventually(lambda: self.status()["replicas"])
 
-        return eventually(answered).raise_for_status().json()
+    def pin(self, k):
+        return pin(self.http, k, self._admin)
 
     def samples(self):
         return samples(self.http)

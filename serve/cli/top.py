@@ -29,11 +29,11 @@ def top(url: str, once: bool) -> None:
 
 async def _watch(url: str, once: bool) -> None:
     async with httpx.AsyncClient(**client_options(url)) as client:
-        client.timeout = httpx.Timeout(5)
         picture = draw(await speculation(client))
         if once:
             out.print(picture)
             return
+        client.timeout = httpx.Timeout(5)  # after which the picture is marked as out of date
         with Live(picture, console=out, screen=True, auto_refresh=False) as live:
             while True:
                 live.refresh()

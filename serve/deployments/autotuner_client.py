@@ -21,8 +21,9 @@ class AutotunerFailedError(AutotunerUnreachableError):
 
 
 class AutotunerClient:
-    def __init__(self, name: str | None = None) -> None:
-        """Without a name, that of this replica's release."""
+    def __init__(self, name: str | None = None, seconds: float = CALL_SECONDS) -> None:
+        """Without a name, that of this replica's release. A call is given up after `seconds`."""
+        self._seconds = seconds
         # `serve.get_deployment_actor` finds only the caller's own, and drafters need the Target's.
         context = serve.get_replica_context()
         self._app = context.app_name
@@ -31,7 +32,7 @@ class AutotunerClient:
 
     async def call(self, method: str, *args: Any) -> Any:
         try:
-            async with asyncio.timeout(CALL_SECONDS):
+            async with asyncio.timeout(self._seconds):
                 if self._actor is None:
                     self._actor = await asyncio.to_thread(serve_actor, self._name)
                 return await getattr(self._actor, method).remote(*args)
@@ -45,9 +46,10 @@ class AutotunerClient:
         """The answers of those that answer. There are other releases only during a rollout."""
         prefix = autotuner_name(self._app, "\0").partition("\0")[0]
         try:
-            names = await asyncio.wait_for(asyncio.to_thread(serve_actors, prefix), CALL_SECONDS)
+            names = await asyncio.wait_for(asyncio.to_thread(serve_actors, prefix), self._seconds)
         except (RayError, TimeoutError):
             return []
-        calls = [AutotunerClient(name).call(method, *args) for name in names if name != self._name]
+        others = [AutotunerClient(name, self._seconds) for name in names if name != self._name]
+        calls = [other.call(method, *args) for other in others]
         answers = await asyncio.gather(*calls, return_exceptions=True)
         return [answer for answer in answers if not isinstance(answer, BaseException)]

@@ -27,6 +27,8 @@ logger = logging.getLogger("ray.serve")
 _EXCHANGE_SECONDS = 0.35
 _HEARTBEAT_SECONDS = 0.7
 _REST_SECONDS = 5.0
+_LONGEST_STEP_SECONDS = 10.0  # for which the answer to a pin waits
+_INHERIT_SECONDS = 30.0  # the pin is asked for only once, on a node that is busy starting
 _START_SECONDS, _START_TRIES, _START_DRAFTS = 60.0, 2, 40
 _AUTOTUNER_FAILED = "A call to the Autotuner failed, and serving goes on: {}"
 _LOOP_FAILED = "Paceline's control loop failed, and serving goes on: {}"
@@ -41,6 +43,7 @@ class ControlLoop:
         self._plan: Plan | None = None  # the next one for the engine
         self._drafters: tuple[Endpoint, ...] = ()
         self._exchange_now, self._report_now = asyncio.Event(), asyncio.Event()
+        self._next_exchange_done = asyncio.Event()
         self._reporting = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
         self._wanted: Exercise | None = None
@@ -51,7 +54,8 @@ class ControlLoop:
 
     async def start(self) -> None:
         """Put the engine on the fleet's plan before it takes a request."""
-        self.state.inherit(await self.autotuner.call_other_releases("current_pin"))
+        patient = AutotunerClient(seconds=_INHERIT_SECONDS)
+        self.state.inherit(await patient.call_other_releases("current_pin"))
         await self.report()
         self._plan = self._plan or self.state.plan_alone()
         await self._exchange()
@@ -107,14 +111,26 @@ class ControlLoop:
         """How long the engine's loop has kept the latest exchange waiting."""
         return 0.0 if self._asked_at is None else time.monotonic() - self._asked_at
 
+    async def catch_up(self) -> None:
+        """Give the engine the Autotuner's plan, and the Autotuner the engine's steps."""
+        await self.report()
+        if not self.state.connected or self._engine.dead:
+            return
+        self._exchange_now.set()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._next_exchange_done.wait(), _LONGEST_STEP_SECONDS)
+        await self.report()
+
     async def _exchange(self) -> None:
         if self._engine.dead:
             return
+        done, self._next_exchange_done = self._next_exchange_done, asyncio.Event()
         plan, self._plan, self._asked_at = self._plan, None, time.monotonic()
         try:
             steps = await self._engine.exchange(plan, self._drafters)
         finally:
             self._asked_at = None
+            done.set()
         if steps:
             self.state.add(steps)
             self._report_now.set()

@@ -1,6 +1,8 @@
 """What the commands that talk to a running endpoint share."""
 
+import asyncio
 import os
+import time
 from typing import Any
 
 import httpx
@@ -11,6 +13,8 @@ from drafting.fleet.status import Status
 from serve.http.keys import ADMIN_KEY, API_KEY, Keys, is_loopback
 
 _TIMEOUT = httpx.Timeout(900, connect=10)
+_PIN_SECONDS = 60
+"""A pin gets 503 while the Autotuner is late or restarting, and is sent again for this long."""
 
 
 def base_url(url: str) -> str:
@@ -59,10 +63,15 @@ def require_success(response: httpx.Response) -> None:
 async def call(client: httpx.AsyncClient, method: str, path: str, body: Any = None) -> Any:
     key = Keys.read(os.environ).to_send(pinning=method == "PUT")
     headers = {"Authorization": f"Bearer {key}"} if key else None
-    try:
-        response = await client.request(method, path, json=body, headers=headers)
-    except httpx.HTTPError as error:
-        raise unreachable(client.base_url, error) from None
+    deadline = time.monotonic() + _PIN_SECONDS
+    while True:
+        try:
+            response = await client.request(method, path, json=body, headers=headers)
+        except httpx.HTTPError as error:
+            raise unreachable(client.base_url, error) from None
+        if (method, response.status_code) != ("PUT", 503) or time.monotonic() > deadline:
+            break
+        await asyncio.sleep(1)
     require_success(response)
     try:
         return response.json()

@@ -33,7 +33,9 @@ async def set_pin(loop: ControlLoop, k: int | None) -> Status:
     if isinstance(outcome, PacelineError):
         raise outcome
     others = await loop.autotuner.call_other_releases("pin", k)
-    await loop.report()  # from here on, this replica would restore the pin
+    await loop.catch_up()  # from here on, this replica would restore the pin
     if loop.state.failure:  # then no replica hears of it
         raise AutotunerFailedError(loop.state.failure)
+    if not loop.state.connected:  # it may have died with the pin
+        raise AutotunerUnreachableError
     return await read_status(loop) if others else across_releases([outcome])

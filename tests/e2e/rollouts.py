@@ -9,7 +9,7 @@ from cluster.live.inventory import deployed_configs
 from cluster.ray_internals import serve_details
 from serve.bench.ports import free_port
 from tests.clusters import ray_cluster, replicas, stream_text, streaming_load
-from tests.servers import HANG_SECONDS, paceline
+from tests.servers import HANG_SECONDS, paceline, pin
 from tests.tiny import args_for
 
 
@@ -69,11 +69,11 @@ class Deployed:
 
     @contextlib.contextmanager
     def pinned(self, k):
-        self.http.put("/speculation", json={"pinned": k}).raise_for_status()
+        pin(self.http, k)
         try:
             yield
         finally:
-            self.http.put("/speculation", json={"pinned": None}).raise_for_status()
+            pin(self.http, None)
 
 
 @contextlib.contextmanager

@@ -163,13 +163,12 @@ def test_a_client_turns_speculation_off_and_counts_it(server, api, stream):
         return status["drafted_tokens"], status["accepted_tokens"]
 
     server.pin(MAX_K)
-    eventually(lambda: totals() == (server.pin(MAX_K) and totals()), every=1)
     before = totals()
     plain, none = counted(api, server, stream, max_k=0)
     answer, (drafted, accepted) = counted(api, server, stream)
     assert (answer, none) == (plain, (0, 0))
     assert accepted > len(SCRIPT) / 2
-    eventually(lambda: totals() == (before[0] + drafted, before[1] + accepted), 60)
+    eventually(lambda: totals() == (before[0] + drafted, before[1] + accepted))
     assert not hasattr(api(server, stream, {"speculation": {"max_k": 2}})[-1], "speculation")
 
 

@@ -1,12 +1,14 @@
 """One replica with room to surge, shared by the tests. Each starts from whichever release runs."""
 
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
 
 from cluster.ray_internals import autotuner_name, call_in_actor, release_of, serve_actor
+from serve.deployments.autotuner_client import CALL_SECONDS
 from tests.clusters import replicas, stream_text
 from tests.e2e.rollouts import configs, deployed, replica_ids
 from tests.servers import eventually, samples
@@ -30,9 +32,27 @@ def test_new_tuner_settings_restart_no_engine(chat):
     assert replica_ids() == before
 
 
+def be_slow_to_tell_the_pin():
+    """The running release's Autotuner, as on a node that is busy starting an engine."""
+
+    def slow_down(autotuner):
+        class Slow:
+            def __getattr__(self, name, fleet=autotuner._fleet):
+                if name == "current_pin":
+                    time.sleep(seconds)
+                return getattr(fleet, name)
+
+        autotuner._fleet = Slow()
+
+    seconds = 2 * CALL_SECONDS
+    actor = serve_actor(autotuner_name("chat", release_of(configs()["chat"])))
+    ray.get(call_in_actor(actor, slow_down))
+
+
 def test_a_good_release_replaces_the_old_and_fails_no_request(chat, plain_text):
     before, length = replica_ids(), chat.max_model_len()
     neighbour = chat.http.get("/other").json()
+    be_slow_to_tell_the_pin()
     with chat.pinned(2), chat.failing_no_request(plain_text):
         assert "Rolled out." in chat.rollout(chat.next_args())
         assert chat.http.get("/speculation").json()["pinned"] == 2

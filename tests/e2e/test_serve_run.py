@@ -1,5 +1,6 @@
 """Plain `serve run` with a drafter, through the `openai` client."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -7,14 +8,15 @@ import re
 import signal
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
+import httpx
 import openai
 import pytest
 
 from serve.bench.ports import free_port
 from serve.bench.results import read_results
+from serve.http.client import call, client_options
 from tests.servers import (
     FROZEN_ENGINE_SECONDS,
     ROOT,
@@ -47,11 +49,9 @@ def rounds(server, k):
 
 
 def test_the_self_test_has_covered_every_k_on_offer(server):
-    status = server.status()
-    assert [(r["self_tested"], r["self_test_skipped"]) for r in status["replicas"]] == [
-        ([0, 2, 4], None)
-    ]
-    assert not any("self-test" in warning for warning in status["warnings"])
+    (replica,) = server.replicas()
+    assert (replica["self_tested"], replica["self_test_skipped"]) == ([0, 2, 4], None)
+    assert not any("self-test" in warning for warning in server.status()["warnings"])
 
 
 def test_k_changes_in_mid_stream_and_the_text_is_that_without_speculation(server, plain_text):
@@ -98,7 +98,7 @@ def drafted_by(server, source, action):
     """The outcome of `action`, and the tokens that one source drafted for it."""
 
     def count():
-        time.sleep(1)  # for the engine's latest steps
+        server.pin(None)  # for the engine's latest steps
         found = (s for s in server.samples() if s.name == "paceline_source_drafted_tokens_total")
         return next(sample.value for sample in found if sample.labels["source"] == source)
 
@@ -171,6 +171,38 @@ def test_a_bad_pin_is_refused(server, body):
     assert server.status()["pinned"] is None
 
 
+def test_a_pin_is_answered_once_the_engine_has_it(server):
+    (engine,) = server.engines()
+    with ThreadPoolExecutor() as pool:
+        engine.suspend()
+        try:
+            pinning = pool.submit(server.pin, 0)
+            assert not wait([pinning], 1).done
+        finally:
+            engine.resume()
+    assert pinning.result()["pinned"] == 0
+    body = {"ignore_eos": True, "speculation": {"include_usage": True}}
+    assert server.complete(PROMPT, 20, extra_body=body).usage.speculation["drafted_tokens"] == 0
+
+
+def test_a_commands_pin_outlasts_an_autotuner_that_is_late(server):
+    (actor,) = server.named("ray::Autotuner")
+    statuses = []
+
+    async def resume(response):
+        statuses.append(response.status_code)
+        actor.resume()
+
+    async def pin():
+        hooks = {"response": [resume]}
+        async with httpx.AsyncClient(**client_options(server.url), event_hooks=hooks) as client:
+            return await call(client, "PUT", "/speculation", {"pinned": 2})
+
+    actor.suspend()
+    assert asyncio.run(pin())["pinned"] == 2
+    assert statuses[0] == 503
+
+
 def test_bench_top_and_verify(server, tmp_path):
     results, page = tmp_path / "results.json", tmp_path / "report.html"
     options = ["--concurrency", "1,4", "--requests", 4, "--max-tokens", 30, "--repeats", 2]
@@ -181,7 +213,7 @@ def test_bench_top_and_verify(server, tmp_path):
     assert "Acceptance by K and position" in page.read_text()
 
     view = paceline("top", server.url).stdout
-    assert server.status()["replicas"][0]["id"] in view
+    assert server.replicas()[0]["id"] in view
     assert "Predicted tok/s" in view
     assert all(source in view for source in server.status()["by_source"])
 
@@ -265,7 +297,7 @@ def test_a_failure_inside_the_autotuner_is_told_as_such_and_costs_no_token(serve
     with breaking_the_fleet(server) as break_only:
         for method in ("status", "report", "pin"):
             break_only(method)
-            response = eventually(refused, 60)
+            response = eventually(refused)
             assert cause in response.text
             assert server.complete(PROMPT, 100).choices[0].text == plain_text(PROMPT, 100)
             status = server.status()

@@ -20,6 +20,7 @@ logger = logging.getLogger("ray.serve")
 
 _PATH = "/v1/traces"
 _FLUSH_SECONDS = 2
+_SNIFF_SECONDS = 10  # what OTLP gives an export
 
 
 def _variable(name: str) -> str:
@@ -104,7 +105,7 @@ class _Exporter(SpanExporter):
                 return "grpc"
             if url.port == 4318 or url.scheme == "https" or url.path != "/":
                 return "http"
-            httpx.head(url, timeout=3, trust_env=False)
+            httpx.head(url, timeout=_SNIFF_SECONDS, trust_env=False)
         except (httpx.RemoteProtocolError, httpx.ReadError):  # gRPC hangs up on HTTP/1.1
             return "grpc"
         except (httpx.HTTPError, httpx.InvalidURL) as error:

@@ -78,7 +78,8 @@ def test_the_wheel_serves_with_a_separate_drafter(models, home, plain_text):
         def drafts_flow():
             assert server.complete("Hi", 300).choices[0].text == plain_text("Hi", 300)
             status = server.status()
-            return status["drafters"][0]["rounds"] and status["accepted_tokens"] > before
+            asked = any(drafter["rounds"] for drafter in status["drafters"])
+            return asked and status["accepted_tokens"] > before
 
         before = server.status()["accepted_tokens"]
         eventually(drafts_flow)

@@ -24,6 +24,7 @@ from drafting.spec import DrafterSpec
 from tests import tiny
 from tests.engine.interpreter import interpret_triton
 from tests.engine.scenario import RESULT
+from tests.servers import HANG_SECONDS
 
 K, LONGEST = 4, 32768
 
@@ -110,7 +111,7 @@ class Conversation:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._service = Service(self._listener, "secret", self._lookahead)
         self._remote, self._rounds, self._draft = RemoteDrafts(tiny.VOCAB), 0, []
-        self._remote.wait_at_least(600)
+        self._remote.wait_at_least(HANG_SECONDS)
         self._remote.connect([Endpoint("a", *self._listener.getsockname(), "secret")])
         self._tokens = random.Random(context).choices(range(tiny.END), k=context)
         (drafter,) = self._remote._drafters.values()
@@ -118,9 +119,9 @@ class Conversation:
         self._remote.prime(K, {"request": self._tokens})
         self._until(lambda: self._remote._sequences["request"].priming_since is None)
 
-    def _until(self, done):
+    def _until(self, done, poll_seconds=0.01):
         while not done():
-            self._service.serve_once(0.01)
+            self._service.serve_once(poll_seconds)
             self._remote._drain()
         while self._service.serve_once(0):
             pass
@@ -131,7 +132,7 @@ class Conversation:
         self._rounds += 1
         asks = self._lookahead.asks
         assert self._remote.ask(K, {"request": self._tokens})
-        self._until(lambda: self._lookahead.asks > asks)
+        self._until(lambda: self._lookahead.asks > asks, HANG_SECONDS)  # a poll counts as work
         self._draft = self._remote.collect()["request"]
         assert len(self._draft) == K
 

@@ -193,6 +193,12 @@ def is_in_use(drafter, scheduler):
     return scheduler.remote._drafters[drafter.endpoint.id].usable
 
 
+def let_drafters_read_prompts(remote):
+    """A target never waits for that, so on a busy host a short run could end without drafts."""
+    while any(s.priming_since and s.drafter.usable for s in remote._sequences.values()):
+        assert remote._receive(HANG_SECONDS)
+
+
 def start_restless(args, runner):
     """With its separate drafter, if it has one."""
     spec = Config.model_validate(placed(args)).drafter_spec()
@@ -204,7 +210,8 @@ def start_restless(args, runner):
     scheduler.exchange(Restless.fixed(0))
     if drafter:  # it ends with this process
         scheduler.fixed_k_wait_seconds = HANG_SECONDS  # for every draft, however busy the host
-        scheduler.drafter_process = drafter
+        scheduler.drafter_process, remote = drafter, scheduler.remote
+        override(remote, "ask", lambda ask: lambda *a: let_drafters_read_prompts(remote) or ask(*a))
         eventually(lambda: is_in_use(drafter, scheduler))
     return engine, scheduler
 

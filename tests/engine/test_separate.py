@@ -74,16 +74,12 @@ class Target:
 
     def step(self):
         if self.scheduler.fixed_k_wait_seconds == HANG_SECONDS:
-            eventually(self._prompts_are_read, every=0.01)
+            scenario.let_drafters_read_prompts(self.remote)
         self.outputs = self.engine.step()
         steps = self.scheduler.exchange(Plan.fixed(self.k), self.endpoints)
         self.drafted += sum(sum(step.drafted) for step in steps)
         self.deliveries.add(replace(step, seconds=0.1) for step in steps)  # as of a real model
         return True
-
-    def _prompts_are_read(self):
-        self.remote.connect(self.endpoints)
-        return not any(s.priming_since for s in self.remote._sequences.values() if s.drafter.usable)
 
     @property
     def warning(self):

@@ -5,11 +5,11 @@ import uuid
 import pytest
 
 from tests.collector import collecting
-from tests.servers import HAPROXY, serving
+from tests.servers import HANG_SECONDS, HAPROXY, serving
 from tests.tiny import args_for
 
 KEY, ADMIN_KEY = "user-secret-1", "admin-secret-2"
-RUNNING, QUEUED = 4, 4
+RUNNING, QUEUED, BODY_SECONDS = 4, 4, 8
 
 
 @pytest.fixture(scope="package")
@@ -31,7 +31,7 @@ def keys_file(tmp_path_factory):
 def server(request, models, collector, keys_file, tmp_path_factory):
     args = args_for(models, "draft_model", max_num_seqs=RUNNING)
     args["drafter"]["model"] = args["target"]["model"]  # so that whole blocks are accepted
-    args["limits"] = {"max_queued_requests": QUEUED, "max_body_mib": 1, "max_body_s": 8}
+    args["limits"] = {"max_queued_requests": QUEUED, "max_body_mib": 1, "max_body_s": BODY_SECONDS}
     env = {
         "PACELINE_API_KEY": f"{KEY}\n",
         "PACELINE_ADMIN_KEY": ADMIN_KEY,
@@ -39,6 +39,8 @@ def server(request, models, collector, keys_file, tmp_path_factory):
         "OTEL_EXPORTER_OTLP_ENDPOINT": collector.grpc,
         "OTEL_TRACES_SAMPLER": "always_off",
         "OTEL_BSP_SCHEDULE_DELAY": "200",
+        # Ray logs a proxy that is slow to start as one that failed its health check.
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": str(HANG_SECONDS),
         # These mount the routes that control the engine, which must stay closed all the same.
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",

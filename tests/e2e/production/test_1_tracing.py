@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import pytest
@@ -67,8 +68,12 @@ def test_a_cancelled_request_is_traced(server, collector, traced):
 def test_the_tuners_decisions_are_spans_and_unsampled_requests_are_not(server, collector):
     server.pin(None)
 
+    # A drafter does not see the bias, so no one K suits both kinds of text, on any machine.
+    unguessable = {"temperature": 2, "logit_bias": dict.fromkeys(range(100, 140), 100)}
+    kinds = itertools.cycle([{}, {}, unguessable, unguessable])
+
     def decided():
-        server.complete("a", 300)
+        server.complete("a", 300, **next(kinds))
         return [span for span in collector.spans if span.name == "tuner decision"]
 
     assert "tok" in eventually(decided)[0].facts["paceline.reason"]

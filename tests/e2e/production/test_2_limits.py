@@ -1,12 +1,13 @@
 import contextlib
 import select
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import httpx
 import pytest
 
-from tests.e2e.production.conftest import ADMIN_KEY, KEY, QUEUED, RUNNING
+from tests.e2e.production.conftest import ADMIN_KEY, BODY_SECONDS, KEY, QUEUED, RUNNING
 from tests.servers import HANG_SECONDS, eventually
 
 
@@ -61,19 +62,28 @@ def test_unfinished_bodies_take_no_slot_and_get_408(server, count):
     start = f"HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {ADMIN_KEY}\r\n"
     start += "Content-Length: 99\r\n\r\n{"
     address = "127.0.0.1", server.http.base_url.port
-    with contextlib.ExitStack() as stack:
-        clients = [
-            stack.enter_context(socket.create_connection(address, HANG_SECONDS))
-            for _ in range(count + 1)
-        ]
-        for client in clients[1:]:
-            client.sendall(f"POST /v1/completions {start}".encode())
-        if count == RUNNING + QUEUED:
-            assert server.complete("a", 2).usage.completion_tokens == 2
-            assert server.metric("paceline_requests_in_flight") == 0
-            assert not select.select(clients, [], [], 0)[0]  # they are all still waiting
-        clients[0].sendall(f"PUT /speculation {start}".encode())
-        answers = [client.recv(12) for client in clients]
+
+    def answered():
+        """Nothing, if the machine was too slow to look at them before their time was up."""
+        began = time.monotonic()
+        with contextlib.ExitStack() as stack:
+            clients = [
+                stack.enter_context(socket.create_connection(address, HANG_SECONDS))
+                for _ in range(count + 1)
+            ]
+            for client in clients[1:]:
+                client.sendall(f"POST /v1/completions {start}".encode())
+            if count == RUNNING + QUEUED:
+                assert server.complete("a", 2).usage.completion_tokens == 2
+                assert server.metric("paceline_requests_in_flight") == 0
+                early = select.select(clients, [], [], 0)[0]
+                if time.monotonic() - began >= BODY_SECONDS:
+                    return None
+                assert not early
+            clients[0].sendall(f"PUT /speculation {start}".encode())
+            return [client.recv(12) for client in clients]
+
+    answers = eventually(answered)
     assert answers.count(b"HTTP/1.1 408") > RUNNING + QUEUED
     assert set(answers) <= {b"HTTP/1.1 408", b"HTTP/1.1 429"}
     assert server.complete("a", 2).usage.completion_tokens == 2
@@ -88,7 +98,7 @@ def test_a_malformed_or_overlong_request_gets_400(server, body):
 
 
 def test_overload_is_refused_and_fails_no_probe(server, plain_text):
-    (before,) = server.status()["replicas"]
+    (before,) = server.replicas()
     body = {"prompt": "Hi", "max_tokens": 300, "temperature": 0, "ignore_eos": True}
     with ThreadPoolExecutor(80) as pool:
         burst = [
@@ -107,4 +117,4 @@ def test_overload_is_refused_and_fails_no_probe(server, plain_text):
     }
     assert answers == {(429, "1", 429)}
     eventually(lambda: server.metric("paceline_requests_in_flight") == 0)
-    assert [replica["id"] for replica in server.status()["replicas"]] == [before["id"]]
+    assert [replica["id"] for replica in server.replicas()] == [before["id"]]

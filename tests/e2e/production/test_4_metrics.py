@@ -29,7 +29,7 @@ def test_what_the_dashboard_and_alerts_name_is_exported(server):
     text = " ".join([*QUERIES, (MONITORING / "alerts.yaml").read_text()])
     named = set(re.findall(r"(?:paceline_|vllm:)\w+", text))
     eventually(lambda: server.complete("a", 100) and named <= {s.name for s in server.samples()})
-    (replica,) = server.status()["replicas"]
+    (replica,) = server.replicas()
     assert {sample.labels["replica"] for sample in server.samples()} == {replica["id"]}
     eventually(
         lambda: (

@@ -1,4 +1,6 @@
 import contextlib
+import http.client
+import json
 import select
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from drafting.engine.wishing import salt_for
-from tests.e2e.production.conftest import KEY, QUEUED, RUNNING, new_trace
+from serve.http.errors import body_too_late
+from tests.e2e.production.conftest import BODY_SECONDS, KEY, QUEUED, RUNNING, new_trace
 from tests.e2e.tenants import (
     bearer,
     cache_hits,
@@ -112,6 +115,7 @@ def test_a_tenants_tokens_are_those_of_its_usage(server):
     expected = [2 * usage["prompt_tokens"], usage["completion_tokens"] + 7, cached, 2]
     assert [now - then for now, then in zip(totals(), before, strict=True)] == expected
 
+    server.pin(0)  # so that the stream lasts
     before = counted(server, "completion_tokens_total", ODD_NAME)
     with held_request(server, GLOBEX) as client:
         eventually(lambda: b"data: " in client.recv(9999))
@@ -174,15 +178,21 @@ def test_a_tenant_does_not_wait_behind_anothers_queue(server):
         assert counted(server, "completion_tokens_total", "acme") - before < 50 * 100
 
 
+def refusal(client):
+    with http.client.HTTPResponse(client) as response:
+        response.begin()
+        return json.load(response)["error"]["message"]
+
+
 def test_unfinished_bodies_cost_only_their_own_tenant(server):
     with contextlib.ExitStack() as stack:
         slow = stack.enter_context(held_request(server, GLOBEX, finished=False))
         flood = [stack.enter_context(held_request(server, ACME, finished=False)) for _ in range(30)]
         assert post(server, SMALL, prompt="a", max_tokens=1).status_code == 200
         eventually(lambda: counted(server, "refused_requests_total", "acme", reason="slow_body"))
-        answered = select.select([slow, *flood], [], [], 0)[0]
-        assert slow not in answered
-        assert len(answered) >= len(flood) - RUNNING - QUEUED
+        assert len(select.select(flood, [], [], 0)[0]) >= len(flood) - RUNNING - QUEUED
+        assert any("waits for too many" in refusal(client) for client in flood)
+        assert refusal(slow) == body_too_late(BODY_SECONDS)
 
 
 def test_a_damaged_file_keeps_the_keys_and_a_new_key_keeps_the_cache(server, keys_file, collector):

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import asdict
 
 import uvloop
 from vllm.entrypoints.launchers.api_server.entry import run_server
@@ -13,9 +12,7 @@ from drafting.engine.versions import cli_env_setup
 
 if __name__ == "__main__":
     job, options = sys.argv[1], json.loads(sys.argv[2])
-    if job == "check":
-        print("\n" + json.dumps([asdict(fault) for fault in Arguments().faults(options)]))
-    elif job == "draft":
+    if job == "draft":
         run_drafter(options)
     else:
         cli_env_setup()

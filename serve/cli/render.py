@@ -22,13 +22,16 @@ from serve.config.deployed import as_deployed
 from serve.config.file import ConfigFile, read_sound_config
 from serve.config.revisions import with_commits
 from serve.config.schema_faults import mappings
+from serve.config.serve_document import ray_services
 from serve.config.text_file import read_text
+from serve.config.yaml_file import Place, read_documents
 
 _SERVICE_NAME = r"[a-z]([-a-z0-9]{0,45}[a-z0-9])?"  # KubeRay adds suffixes, up to 63 characters
 _LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _OBJECT_NAME = rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*"
 _REDIS = r"(rediss?://)?([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}"
 _MAX_MANIFEST_MIB = 8
+_MAX_MANIFEST_VALUES = 400_000
 _SECRET = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?|HEADERS)(_ID)?$", re.IGNORECASE)
 
 
@@ -57,6 +60,7 @@ class _Dumper(yaml.SafeDumper):
 
 def render(path: Path, choices: Choices) -> str:
     file = read_sound_config(path)
+    file.refuse_ray_service("render")
     raise_errors(file.router_faults(haproxy=True))
     from_app = re.sub(r"[^a-z0-9]+", "-", file.apps[0].name.lower())[:38].strip("-")
     name = choices.name or (
@@ -112,18 +116,20 @@ def _require(option: str, value: str | None, pattern: str, cure: str) -> None:
 
 
 def _ray_service_in(path: Path) -> dict[str, Any]:
+    text = read_text(path, _MAX_MANIFEST_MIB)
+    cure = "give what `render` last printed"
     try:
-        for found in yaml.safe_load_all(read_text(path, _MAX_MANIFEST_MIB)):
-            match found:
-                case {
-                    "kind": "RayService",
-                    "metadata": {"name": str()},
-                    "spec": {"rayClusterConfig": {"workerGroupSpecs": list(groups)}},
-                } if all(isinstance(group, dict) for group in groups):
-                    return dict(found)
-    except (yaml.YAMLError, ValueError, RecursionError):
-        pass
-    raise PacelineError(f"--previous: {path} holds no RayService; give what `render` last printed")
+        documents = read_documents(text, Place(path), _MAX_MANIFEST_VALUES)
+    except PacelineError as error:
+        raise PacelineError(f"--previous: {path} holds no RayService; {cure}\n{error}") from None
+    for found in ray_services(documents):
+        match found.value:
+            case {
+                "metadata": {"name": str()},
+                "spec": {"rayClusterConfig": {"workerGroupSpecs": list(groups)}},
+            } if all(isinstance(group, dict) for group in groups):
+                return dict(found.value)
+    raise PacelineError(f"--previous: {path} holds no RayService; {cure}")
 
 
 def _outages(

@@ -22,17 +22,19 @@ from serve.config.file import ConfigFile
 from serve.config.release_revisions import resolve_release
 from serve.config.rollout_plan import AppPlan, RolloutPlan, plan_rollout
 
-_MANAGED = (
-    "a RayService manages this cluster, and would undo a rollout. Upgrade it with `paceline render "
-    "CONFIG --image IMAGE | kubectl apply -f -`, and roll back by applying the previous manifest. "
-    "See docs/kubernetes.md."
+_UPGRADE = (
+    "Upgrade it with `paceline render CONFIG --image IMAGE | kubectl apply -f -`, and roll back by "
+    "applying the previous manifest. See docs/kubernetes.md."
 )
+_MANAGED = f"a RayService manages this cluster, and would undo a rollout. {_UPGRADE}"
 _NOT_READY = "This config replaces no replica, so the rollout waits for those that are missing."
 
 
 def rollout(path: Path, address: str, dry_run: bool, allow_downtime: bool, offline: bool) -> None:
     say(f"Checking {path}")
     file = check_file(path, offline)
+    if file.ray_service:
+        raise PacelineError(f"{path} is a RayService, which KubeRay rolls out. {_UPGRADE}")
     with connected(address):
         cluster = look_over(file)
         if cluster.managed:

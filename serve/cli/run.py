@@ -58,6 +58,7 @@ def run(path: Path, port: int | None, verbose: bool) -> None:
     started = time.monotonic()
     say(f"Checking {path}")
     file = check_file(path, about_to_start=True)
+    file.refuse_ray_service("run")
     http = {"host": "127.0.0.1", **(file.document.get("http_options") or {})}
     schema = ServeDeploySchema.model_validate(
         {**file.document, "http_options": http | ({"port": port} if port else {})}

@@ -1,17 +1,17 @@
 """Reads a whole Ray Serve config file, more strictly than Ray does."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from cluster.placement.capacity import Demand
 from cluster.placement.options import actor_options
 from drafting.environment import HAPROXY
 from drafting.errors import Fault, PacelineError, raise_errors, suggest
 from serve.config import Config
+from serve.config.key_lines import key_lines
 from serve.config.overrides import with_overrides, with_user_config
 from serve.config.routing import (
     GATEWAY_PATH,
@@ -21,13 +21,13 @@ from serve.config.routing import (
     request_router_faults,
 )
 from serve.config.schema_faults import dotted, mappings
+from serve.config.serve_document import MAX_MIB, head_variables, is_ray_llm, read_serve_document
 from serve.config.text_file import read_text
-from serve.config.validation import fold_key, read_args
+from serve.config.validation import read_args
+from serve.config.yaml_file import Place
 
 IMPORT_PATH = "serve.app:build"
-_MAX_MIB = 1
 _MAX_REPLICAS = 100_000
-_MAX_NODES = 50_000  # YAML's aliases can make a small file enormous
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,16 @@ class ConfigFile:
     """Paceline's applications, as far as they could be read."""
     faults: list[Fault]
     lines: dict[str, int]
+    ray_service: dict[str, Any] | None = None
+    """The manifest, if the config is its `serveConfigV2`."""
+
+    def refuse_ray_service(self, command: str) -> None:
+        """Its config is made for pods: it listens on every address, with keys from a Secret."""
+        if self.ray_service:
+            raise PacelineError(
+                f"this is a RayService, which KubeRay runs; give `paceline {command}` the config "
+                "that it was rendered from, or save its `serveConfigV2` as a file of its own"
+            )
 
     def demands(self) -> list[Demand]:
         return [demand for app in self.apps for demand in app.demands()]
@@ -99,6 +109,8 @@ class ConfigFile:
 
     def asks_for_haproxy(self, environ: Mapping[str, str]) -> bool:
         """For a Serve that is started from this file, in that environment."""
+        if self.ray_service:
+            environ = head_variables(self.ray_service)
         match self.document:
             case {"controller_options": {"runtime_env": {"env_vars": dict(given)}}}:
                 environ = {**environ, **given}
@@ -118,21 +130,11 @@ class ConfigFile:
 
 def read_config_file(path: Path, load_ray: bool = True) -> ConfigFile:
     """Without `load_ray` it is quick, and only what is Paceline's is checked."""
-    text = read_text(path, _MAX_MIB)
-    lines: dict[str, int] = {}
-    try:
-        faults = list(_index(yaml.compose(text, yaml.SafeLoader), "", lines))
-        document = yaml.safe_load(text)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        cure = "check the indentation (spaces, not tabs) and the quotes"
-        raise PacelineError(f"{path}{line}: {error.problem}; {cure}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise PacelineError(f"{path} is not usable YAML: {str(error).splitlines()[0]}") from None
-    if not isinstance(document, dict):
-        raise PacelineError(f"{path} is not a Serve config; `paceline init` writes one")
-
-    file = ConfigFile(document, [], faults, lines)
+    source = read_serve_document(read_text(path, MAX_MIB), Place(path))
+    document = source.value
+    _refuse_foreign(document, path)
+    lines, faults = key_lines(source.node, source.place)
+    file = ConfigFile(document, [], faults, lines, source.ray_service)
     if load_ray:
         from serve.config.ray_faults import ray_faults
 
@@ -169,24 +171,20 @@ def _names(application: Mapping[str, Any], builder: str) -> bool:
     return application.get("import_path") in (builder, builder.replace(":", "."))
 
 
-def _index(node: yaml.Node | None, path: str, lines: dict[str, int]) -> Iterator[Fault]:
-    """Note each key's line, and find repeated keys, of which YAML would silently keep the last."""
-    if len(lines) > _MAX_NODES:
-        raise ValueError(f"it expands to more than {_MAX_NODES} values")
-    if isinstance(node, yaml.SequenceNode):
-        for index, item in enumerate(node.value):
-            lines[dotted(path, index)] = item.start_mark.line + 1
-            yield from _index(item, dotted(path, index), lines)
-    elif isinstance(node, yaml.MappingNode):
-        seen = set()
-        for key, value in node.value:
-            name = str(key.value)
-            child = dotted(path, fold_key(name) if "args" in path.split(".") else name)
-            if name in seen:
-                yield Fault(child, "is given twice; keep one", line=key.start_mark.line + 1)
-            seen.add(name)
-            lines[child] = key.start_mark.line + 1
-            yield from _index(value, child, lines)
+def _refuse_foreign(document: Any, path: Path) -> None:
+    """With one message, where each key would otherwise get a fault of its own."""
+    convert = f"`paceline init NEW.yaml --from-vllm {shlex.quote(str(path))}` converts it"
+    if not isinstance(document, dict):
+        cure = convert if "vllm" in str(document) else "`paceline init` writes one"
+        raise PacelineError(f"{path} is not a Serve config; {cure}")
+    listed = [app for _, app in mappings(document.get("applications"))]
+    if any(_names(app, IMPORT_PATH) for app in listed):
+        return
+    if "model_loading_config" in document or any(map(is_ray_llm, [{"args": document}, *listed])):
+        raise PacelineError(
+            f"{path} is a config for ray.serve.llm, whose `llm_configs` each become a `target` "
+            f"here; {convert}"
+        )
 
 
 def _deployment_faults(app: dict[str, Any], index: int, config: Config | None) -> Iterator[Fault]:

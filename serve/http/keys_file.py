@@ -14,8 +14,10 @@ import yaml
 from drafting.errors import PacelineError
 from serve.config.text_file import read_text
 from serve.config.validation import fold_key
+from serve.config.yaml_file import OversizeError, require_bounds
 
 _MAX_MIB = 1
+_MAX_VALUES = 200_000  # more than that many MiB hold without aliases
 _MAX_NAME = 64
 _KEY = re.compile(r"[!-~]{16,512}")
 _LIMIT = "max_concurrent_requests"
@@ -47,6 +49,9 @@ def parse_tenants(text: str, path: Path, reserved: Collection[str] = ()) -> list
     try:
         # Nodes have places, and keep `no` and `007` as text. JSON may be indented with tabs.
         root = yaml.compose(text.expandtabs(2).replace("\xa0", " "), yaml.BaseLoader)
+        require_bounds([root] if root else [], _MAX_VALUES)
+    except OversizeError as error:
+        raise PacelineError(f"{path}, {_place(error.mark)}: {error}") from None
     except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         raise PacelineError(

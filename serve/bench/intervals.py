@@ -1,15 +1,12 @@
 """Geometric means with 95% intervals: Student's t on the logarithms."""
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
-import mpmath
-
-_OUTSIDE = 0.05
+from drafting.student_t import critical_t as critical_t
 
 
 @dataclass(frozen=True)
@@ -44,14 +41,3 @@ def estimate(samples: Iterable[tuple[Hashable, float]]) -> Estimate:
     variance = sum((x - m) ** 2 for xs, m in zip(logs, means, strict=True) for x in xs) / degrees
     margin = critical_t(degrees) * math.sqrt(variance * sum(1 / len(xs) for xs in logs)) / len(logs)
     return Estimate(math.exp(mean), (math.exp(mean - margin), math.exp(mean + margin)), count)
-
-
-@functools.cache
-def critical_t(degrees: int) -> float:
-    def excess(t: float) -> float:
-        """P(|T| > t) is the regularised incomplete beta function I(n / (n + t²); n/2, 1/2)."""
-        x = degrees / (degrees + t * t)
-        return float(mpmath.betainc(degrees / 2, 0.5, 0, x, regularized=True)) - _OUTSIDE
-
-    # It lies between the normal distribution's 1.96 and the 12.71 of one degree.
-    return float(mpmath.findroot(excess, (1.9, 13), solver="bisect", tol=1e-8, verify=False))

@@ -1,21 +1,25 @@
 """Runs a benchmark: brings arms up as memory allows, and gives each its turns."""
 
 import asyncio
-import json
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from drafting.engine.cpu.memory import memory_bytes
 from drafting.errors import PacelineError
 from serve.bench import machine
 from serve.bench.arms import Contender
-from serve.bench.load import Endpoint, Load, Turn, measure, warm_up
-from serve.bench.results import Arm, Phase, Results
+from serve.bench.driver import measure, warm_up
+from serve.bench.load import Endpoint, Load, Turn
+from serve.bench.omissions import file_notes, has_made_up_text, model_notes
+from serve.bench.pins import Pins
+from serve.bench.results import Arm, Kind, Phase, Results, level_name
 from serve.bench.schedule import another_fits, in_order
 from serve.bench.server import NoRoomError, Server, serving
+from serve.bench.verdict import verdict
 
 
 @dataclass
@@ -29,6 +33,7 @@ class _Started:
     memory_bytes: int = 0
     alternated: bool = False
     phases: list[Phase] = field(default_factory=list)
+    pinned: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def record(self) -> Arm:
         return Arm(
@@ -51,18 +56,44 @@ class Comparison:
         self._load, self._save, self._tell = load, save, tell
         self._arms: list[_Started] = []
         self._hardware, self._versions = machine.hardware(), machine.versions()
-        self._prompts: set[str] = set()
+        self._kind: Kind = "vllm"
+        self._taken: dict[int, Turn] = {}
+        self._notes: list[str] = []
+        self._note(file_notes(load))
+        if waits := [turn.arrivals[-1] for turn in load.turns() if turn.arrivals]:
+            tell(f"Each arm's requests will arrive over {timedelta(seconds=round(sum(waits)))}")
 
-    def of_endpoint(self, url: str) -> Results:
-        self._arms.append(_Started("endpoint", asyncio.run(warm_up(url, self._load.max_tokens))))
+    def of_endpoint(self, url: str, *rivals: str) -> Results:
+        self._kind = "rivals"
+        for each in (url, *rivals):
+            self._arms.append(_Started(each if rivals else "endpoint", self._warm_up(each)))
+            self._arms[-1].alternated = len(self._arms) > 1
         self._take(self._arms, self._load.turns())
         return self._results(finished=True)
 
+    def of_pins(self, url: str, lengths: Sequence[int | None]) -> Results:
+        """The subject is first in `lengths`, where None is the deployment's own choice."""
+        self._kind, pins = "pins", Pins(url, lengths)
+        self._tell("K will be pinned in turns, for every client of this deployment")
+        with pins.restored():
+            for k in lengths:
+                with pins.pinned(k):
+                    arm = _Started("auto" if k is None else f"K={k}", self._warm_up(url), k)
+                arm.has, arm.pinned = pins.has(k), partial(pins.pinned, k)
+                arm.alternated = bool(self._arms)
+                self._arms.append(arm)
+            self._take(self._arms, self._load.turns())
+        return self._results(finished=True)
+
     def of_arms(
-        self, contenders: Sequence[Contender], together: bool, hardware: dict[str, str]
+        self,
+        contenders: Sequence[Contender],
+        together: bool,
+        hardware: dict[str, str],
+        kind: Kind = "vllm",
     ) -> Results:
         """The first stays up while the others come in groups. Those that do not fit run after."""
-        self._hardware |= hardware
+        self._kind, self._hardware = kind, self._hardware | hardware
         subject, *waiting = contenders
         with ExitStack() as lasting:
             ours, groups, turns = self._start(subject, lasting), 0, self._load.turns()
@@ -102,29 +133,43 @@ class Comparison:
         except PacelineError as error:
             raise type(error)(f"{contender.name}: {error}") from None
         seconds = time.monotonic() - began
-        endpoint = asyncio.run(warm_up(server.url, self._load.max_tokens))
+        endpoint = self._warm_up(server.url)
         server.pause()
         name, k, has = contender.name, contender.k, contender.has
         self._arms.append(_Started(name, endpoint, k, has, server, seconds, server.memory_bytes()))
         return self._arms[-1]
 
+    def _warm_up(self, url: str) -> Endpoint:
+        endpoint = asyncio.run(warm_up(url, self._load))
+        self._note(model_notes(self._load, endpoint))
+        return endpoint
+
+    def _note(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            if note not in self._notes:
+                self._notes.append(note)
+                self._tell(note)
+
     def _take(self, arms: Sequence[_Started], turns: Sequence[Turn]) -> None:
         for turn in turns:
             repeat = f"{turn.repeat % self._load.repeats + 1} of {self._load.repeats}"
-            self._tell(f"Repeat {repeat}, {turn.workload} x {turn.level}")
+            self._tell(f"Repeat {repeat}, {turn.workload} at {level_name(turn.level)}")
             for arm in in_order(arms, turn.repeat, turn.place):
                 phase = self._measure(arm, turn)
                 arm.phases.append(phase)
-                self._tell(f"  {arm.name}: {phase.output_tokens_per_second:.1f} tok/s")
-            self._prompts.update(map(json.dumps, turn.prompts))
+                self._tell(
+                    f"  {arm.name}: {phase.speed:.1f} tok/s{' a request' * bool(phase.pace)}"
+                )
+            self._taken[turn.number] = turn
             self._save(self._results(finished=False))
 
     def _measure(self, arm: _Started, turn: Turn) -> Phase:
         if not arm.server:
-            return asyncio.run(measure(arm.endpoint, turn, self._load.max_tokens))
+            with arm.pinned():
+                return asyncio.run(measure(arm.endpoint, turn, self._load))
         try:
             arm.server.resume()
-            phase = asyncio.run(measure(arm.endpoint, turn, self._load.max_tokens))
+            phase = asyncio.run(measure(arm.endpoint, turn, self._load))
         except PacelineError as error:
             raise PacelineError(f"{arm.name}: {error}") from None
         arm.server.pause()
@@ -132,9 +177,11 @@ class Comparison:
 
     def _results(self, finished: bool) -> Results:
         ours = self._arms[0]
-        return Results(
+        sent = [prompt for turn in self._taken.values() for prompt in turn.identities]
+        results = Results(
             format="paceline-bench",
-            version=2,
+            version=3,
+            kind=self._kind,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             model=ours.endpoint.model,
             max_tokens=self._load.max_tokens,
@@ -142,6 +189,10 @@ class Comparison:
             hardware=self._hardware,
             arms=[arm.record() for arm in self._arms],
             finished=finished,
-            reused_prompts=sum(phase.requests for phase in ours.phases) - len(self._prompts),
+            reused_prompts=len(sent) - len(set(sent)),
             salted=ours.endpoint.takes_salt,
+            notes=self._notes,
+            made_up_text=has_made_up_text(self._load),
         )
+        results.verdict = verdict(results)
+        return results

@@ -24,7 +24,8 @@ async def read_counters(client: httpx.AsyncClient) -> Counters:
     with suppress(PacelineError):
         status = await speculation(client)
         rounds, hits = (sum(getattr(d, n) for d in status.drafters) for n in ("rounds", "hits"))
-        return Counters(Totals(status.by_k), True, rounds, hits)
+        copied = {name: n for name, n in status.by_source.items() if name != "drafter"}
+        return Counters(Totals(status.by_k, copied), True, rounds, hits)
     with suppress(httpx.HTTPError, ValueError):
         return Counters(vllm_totals((await client.get("/metrics")).raise_for_status().text))
     return Counters(Totals())

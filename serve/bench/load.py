@@ -1,201 +1,162 @@
-"""Drives an OpenAI endpoint with a fixed number of greedy streams."""
+"""What a benchmark sends, and when: by streams, at a rate, or as it was logged."""
 
-import asyncio
-import contextlib
-import json
-import secrets
-import time
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
-from statistics import median
-from typing import Any
-
-import httpx
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
 
 from drafting.errors import PacelineError
-from serve.bench.counters import read_counters
-from serve.bench.prompts import Messages, Workload, in_turns
-from serve.bench.results import Phase
-from serve.http.client import (
-    call,
-    client_options,
-    model_name,
-    require_success,
-    speculation,
-    unreachable,
-)
+from serve.bench.bodies import Endpoint, requests
+from serve.bench.prompts import Workload, in_turns
+from serve.bench.results import Level
+from serve.bench.traffic.request import Request
+from serve.bench.turn import Turn
 
-_WARM_UP = [{"role": "user", "content": "Count from one to twenty in words."}]
-_SAMPLE_K_SECONDS = 3.0
-_COUNTS_SETTLE_SECONDS = 1.0
+__all__ = ["Endpoint", "Load", "Paced", "Replay", "Turn", "requests"]
+
+_MOST_TURNS_A_SESSION = 64
+"""On average over a phase, so that a file that is one session is not read to its end."""
+MAX_PHASE_REQUESTS = 100_000
+_REPLAY_BYTES = 256 << 20
+"""Of a log, in all repeats together."""
+
+_Phase = tuple[str, Level, list[Request]]
 
 
 @dataclass(frozen=True)
 class Load:
+    """A closed loop: each stream sends its next request when its last is answered."""
+
     workloads: list[Workload]
-    levels: list[int]
+    levels: Sequence[int]
     shift: bool = False
     max_tokens: int = 128
     requests: int = 8
     rounds: int = 1
     repeats: int = 3
+    caps: bool = False
+    """Whether `max_tokens` also holds for a request that has a limit of its own."""
+    _turns: list[list[Turn]] = field(default_factory=list, init=False, compare=False)
+    _coming: list[Iterator[list[_Phase]]] = field(default_factory=list, init=False, compare=False)
 
-    def phases(self, repeat: int = 0) -> Iterator[tuple[str, int, list[Messages]]]:
-        """Each takes prompts that no earlier phase or repeat had, for as long as there are any."""
-        sizes = [max(self.requests, self.rounds * level) for level in self.levels]
-        for group in [[w] for w in self.workloads] if self.shift else [self.workloads]:
-            name = "mixed" if len(group) > 1 else group[0].name
-            prompts = islice(in_turns(group), repeat * sum(sizes), None)
-            for level, size in zip(self.levels, sizes, strict=True):
-                yield name, level, list(islice(prompts, size))
-
-    def turns(self, group: int = 0) -> list["Turn"]:
+    def turns(self, group: int = 0) -> list[Turn]:
         """Every phase of every repeat, for one group of arms."""
-        turns = []
-        for repeat in range(group * self.repeats, (group + 1) * self.repeats):
-            phases = list(self.phases(repeat))
-            for place, phase in enumerate(phases):
-                turns.append(Turn(repeat * len(phases) + place, repeat, place, *phase))
-        return turns
+        return [turn for n in range(self.repeats) for turn in self._of(group * self.repeats + n)]
+
+    def phases(self, repeat: int = 0) -> list[_Phase]:
+        """Each takes prompts that no earlier phase or repeat had, for as long as there are any."""
+        return [(turn.workload, turn.level, turn.requests) for turn in self._of(repeat)]
+
+    def _of(self, repeat: int) -> list[Turn]:
+        if not self._coming:
+            self._coming.append(self._repeats())
+        while (n := len(self._turns)) <= repeat:
+            phases, turns = next(self._coming[0]), []
+            for place, (name, level, sent) in enumerate(phases):
+                number = n * len(phases) + place
+                arrivals = self._arrivals(number, place, sent)
+                turns.append(Turn(number, n, place, name, level, sent, arrivals))
+            self._turns.append(turns)
+        return self._turns[repeat]
+
+    def _repeats(self) -> Iterator[list[_Phase]]:
+        groups = [[workload] for workload in self.workloads] if self.shift else [self.workloads]
+        sources = [self._phases("mixed" if len(g) > 1 else g[0].name, in_turns(g)) for g in groups]
+        while True:
+            yield [phase for source in sources for phase in next(source)]
+
+    def _phases(self, name: str, source: Iterator[Request]) -> Iterator[list[_Phase]]:
+        """A stream takes a whole session, so a phase's size counts those."""
+        ahead = next(source)
+        while True:
+            phases: list[_Phase] = []
+            for level in self.levels:
+                size = max(self.requests, self.rounds * level)
+                sent: list[Request] = []
+                sessions: set[object] = set()
+                while len(sent) < size * _MOST_TURNS_A_SESSION:
+                    sessions.add(ahead.session or len(sent))
+                    if len(sessions) > size:
+                        break
+                    sent.append(ahead)
+                    ahead = next(source)
+                phases.append((name, level, sent))
+            yield phases
+
+    def _arrivals(self, number: int, place: int, sent: list[Request]) -> list[float] | None:
+        return None
 
 
 @dataclass(frozen=True)
-class Turn:
-    """One phase of one repeat. Each arm that takes it gets the same prompts."""
+class Paced(Load):
+    """An open loop: requests arrive at random, whatever the server does."""
 
-    number: int
-    repeat: int
-    place: int
-    """Among the phases of its repeat."""
-    workload: str
-    level: int
-    prompts: list[Messages]
+    rates: Sequence[float] = ()
+    seconds: float = 0
+
+    def _phases(self, name: str, source: Iterator[Request]) -> Iterator[list[_Phase]]:
+        sizes = [max(self.requests, math.ceil(rate * self.seconds)) for rate in self.rates]
+        if max(sizes) > MAX_PHASE_REQUESTS:
+            raise PacelineError(
+                f"a phase of {max(sizes):,} requests is beyond the limit of "
+                f"{MAX_PHASE_REQUESTS:,}; lower --rate or --duration"
+            )
+        while True:
+            yield [
+                (name, f"{rate:g} req/s", list(islice(source, size)))
+                for rate, size in zip(self.rates, sizes, strict=True)
+            ]
+
+    def _arrivals(self, number: int, place: int, sent: list[Request]) -> list[float]:
+        """Poisson's, scaled so that every phase has exactly its rate."""
+        rng, rate = random.Random(number), self.rates[place % len(self.rates)]
+        times = list(accumulate((rng.expovariate(1) for _ in sent), initial=0.0))
+        return [time * len(sent) / rate / times[-1] for time in times[:-1]]
 
 
 @dataclass(frozen=True)
-class Endpoint:
-    url: str
-    model: str
-    takes_salt: bool
-    """Whether it is vLLM. Other servers may refuse a request with `cache_salt`."""
+class Replay(Load):
+    """An open loop on each log's own clock. A repeat takes the log's next stretch, or all of it."""
+
+    requests: int = MAX_PHASE_REQUESTS
+    """The most in a stretch, as `seconds` is its longest."""
+    speed: float = 1
+    seconds: float = 600
+    cut: set[str] = field(default_factory=set, init=False, compare=False)
+    """The workloads that are more than one stretch."""
+
+    def _repeats(self) -> Iterator[list[_Phase]]:
+        level = f"{self.speed:g}x the log's pace"
+        sources = [(workload.name, self._stretches(workload)) for workload in self.workloads]
+        while True:
+            yield [(name, level, next(source)) for name, source in sources]
+
+    def _stretches(self, workload: Workload) -> Iterator[list[Request]]:
+        room = _REPLAY_BYTES / self.repeats / len(self.workloads)
+        while True:
+            stretch: list[Request] = []
+            last, size, early, late = 0, 0, math.inf, -math.inf
+            for request in workload:
+                at = _logged_at(request)
+                span = (max(late, at) - min(early, at)) / self.speed
+                if span > self.seconds or len(stretch) == self.requests or size > room:
+                    self.cut.add(workload.name)
+                    yield sorted(stretch, key=_logged_at)
+                    last, stretch, size, early, late = len(stretch), [], 0, at, at
+                stretch.append(request)
+                size, early, late = size + request.size, min(early, at), max(late, at)
+            if 2 * len(stretch) >= last:  # a scrap would weigh as much as a whole stretch
+                yield sorted(stretch, key=_logged_at)  # logs are written as requests end
+
+    def _arrivals(self, number: int, place: int, sent: list[Request]) -> list[float]:
+        return [(_logged_at(request) - _logged_at(sent[0])) / self.speed for request in sent]
 
 
-@dataclass(frozen=True)
-class _Answer:
-    tokens: int
-    ttft_seconds: float
-    decode_seconds: float
-
-
-async def warm_up(url: str, max_tokens: int) -> Endpoint:
-    async with httpx.AsyncClient(**client_options(url)) as client:
-        model = await model_name(client)
-        owner = (await call(client, "GET", "/v1/models"))["data"][0].get("owned_by")
-        endpoint = Endpoint(url, model, takes_salt=owner == "vllm")
-        turn = Turn(0, 0, 0, "warm-up", 1, [_WARM_UP])
-        await _ask(client, *requests(endpoint, turn, min(16, max_tokens)))
-        return endpoint
-
-
-def requests(endpoint: Endpoint, turn: Turn, max_tokens: int) -> list[dict[str, Any]]:
-    """A salt keeps a prompt that comes round again, in this turn or another, from the prefix cache.
-
-    Different prompts of one turn have the same salt, so they still share a system prompt.
-    """
-    bodies, seen, salt = [], Counter[str](), secrets.token_hex(8)
-    for messages in turn.prompts:
-        body = {"model": endpoint.model, "messages": messages, "max_tokens": max_tokens}
-        seen[text := json.dumps(messages)] += 1
-        bodies.append(body | ({"cache_salt": f"{salt}{seen[text]}"} if endpoint.takes_salt else {}))
-    return bodies
-
-
-async def measure(endpoint: Endpoint, turn: Turn, max_tokens: int) -> Phase:
-    async with httpx.AsyncClient(**client_options(endpoint.url)) as client:
-        return await _phase(client, turn, requests(endpoint, turn, max_tokens))
-
-
-async def _phase(client: httpx.AsyncClient, turn: Turn, bodies: list[dict[str, Any]]) -> Phase:
-    await asyncio.sleep(_COUNTS_SETTLE_SECONDS)
-    before = await read_counters(client)
-    waiting, answers, k_over_time = iter(bodies), [], []
-    started = time.perf_counter()
-
-    async def stream() -> None:
-        for body in waiting:
-            answers.append(await _ask(client, body))
-
-    async def sample_k() -> None:
-        while before.is_paceline:
-            await asyncio.sleep(_SAMPLE_K_SECONDS)
-            with contextlib.suppress(PacelineError):
-                k = (await speculation(client)).k
-                k_over_time.append((round(time.perf_counter() - started, 1), k))
-
-    sampler = asyncio.create_task(sample_k())
-    streams = [asyncio.create_task(stream()) for _ in range(turn.level)]
-    try:
-        await asyncio.gather(*streams)
-        seconds = time.perf_counter() - started
-    finally:
-        for task in (sampler, *streams):
-            task.cancel()
-        await asyncio.gather(sampler, *streams, return_exceptions=True)
-
-    await asyncio.sleep(_COUNTS_SETTLE_SECONDS)
-    after = await read_counters(client)
-    counted, rounds = after.totals - before.totals, after.drafter_rounds - before.drafter_rounds
-    tokens = sum(answer.tokens for answer in answers)
-    decoding = sum(answer.decode_seconds for answer in answers)
-    overall = counted.overall
-    return Phase(
-        turn=turn.number,
-        repeat=turn.repeat,
-        workload=turn.workload,
-        concurrency=turn.level,
-        requests=len(answers),
-        output_tokens=tokens,
-        seconds=seconds,
-        output_tokens_per_second=tokens / seconds,
-        ttft_ms=1000 * median(answer.ttft_seconds for answer in answers),
-        time_per_token_ms=1000 * decoding / max(tokens - len(answers), 1),
-        mean_accepted_length=overall.mean_accepted_length if any(overall.drafted) else None,
-        acceptance_by_position=overall.acceptance_by_position,
-        by_k=counted.by_k,
-        k_over_time=k_over_time,
-        hit_rate=(after.drafter_hits - before.drafter_hits) / rounds if rounds > 0 else None,
-    )
-
-
-async def _ask(client: httpx.AsyncClient, request: dict[str, Any]) -> _Answer:
-    """Tokens are counted from `usage`: under speculation, one chunk holds several."""
-    body = request | {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-    started, first, tokens = time.perf_counter(), None, 0
-    try:
-        async with client.stream("POST", "/v1/chat/completions", json=body) as response:
-            if not response.is_success:
-                await response.aread()
-                require_success(response)
-            async for line in response.aiter_lines():
-                if not line.startswith("data:") or line.endswith("[DONE]"):
-                    continue
-                chunk = json.loads(line.removeprefix("data:"))
-                if "error" in chunk:
-                    raise PacelineError(f"{response.url} failed in mid-stream: {chunk['error']}")
-                if first is None and any(map(_has_output, chunk.get("choices", ()))):
-                    first = time.perf_counter()
-                tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
-    except httpx.HTTPError as error:
-        raise unreachable(client.base_url, error) from None
-    except ValueError:
-        raise PacelineError(f"{client.base_url} does not stream OpenAI's chunks") from None
-    if not tokens:
-        raise PacelineError(f"{client.base_url} sent no `usage`, so its tokens cannot be counted")
-    ended = time.perf_counter()
-    return _Answer(tokens, (first or ended) - started, ended - (first or ended))
-
-
-def _has_output(choice: dict[str, dict[str, object]]) -> bool:
-    return any(value for key, value in choice.get("delta", {}).items() if key != "role")
+def _logged_at(request: Request) -> float:
+    if request.seconds is None:
+        raise PacelineError(
+            f"{request.place}: there is no `timestamp` to replay it by; give one as a number or "
+            "in ISO 8601, or send the file by --concurrency or --rate"
+        )
+    return request.seconds

@@ -1,66 +1,75 @@
-"""Reads prompt files: JSON Lines, or text with a prompt on each line."""
+"""Workloads: the files of `--prompts`, of which only as much is read as is sent."""
 
-import json
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, cycle
+from dataclasses import replace
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 from drafting.errors import PacelineError
-from serve.config.text_file import read_text
+from serve.bench.traffic.records import SUFFIXES, plain_name, read_records
+from serve.bench.traffic.request import Messages, Request, Skipped
+from serve.bench.traffic.shapes import as_request, names_a_prompt
 
-Messages = list[dict[str, Any]]
+__all__ = ["Messages", "Workload", "in_turns", "read_prompts", "read_workloads"]
 
 _SHIPPED = Path(__file__).parent / "workloads"
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_MAX_MIB = 64
 
 
-@dataclass(frozen=True)
 class Workload:
-    name: str
-    prompts: list[Messages]
+    def __init__(self, name: str, path: Path, prompt_key: str | None = None) -> None:
+        self.name, self.path, self._source, self._prompt_key = name, path, path, prompt_key
+        self.skipped: dict[str, str] = {}
+        """Why, by its place, for each record so far that asks for no generation."""
+        if path.is_fifo():  # it can be read only once
+            self._copy = tempfile.NamedTemporaryFile()  # noqa: SIM115
+            with path.open("rb") as pipe:
+                shutil.copyfileobj(pipe, self._copy)
+            self._copy.flush()
+            self._source = Path(self._copy.name)
+        self.first = next(iter(self))
+
+    def __iter__(self) -> Iterator[Request]:
+        key, found = self._prompt_key, None
+        for record in read_records(self._source, str(self.path), lambda c: names_a_prompt(c, key)):
+            if isinstance(request := as_request(record, key), Skipped):
+                self.skipped[record.place] = request.why
+            else:
+                yield (found := request)
+        if not found:
+            why = "".join(f" (its records have {w})" for w in set(self.skipped.values()))
+            raise PacelineError(f"{self.path} has no prompts{why}; put one on each line")
+
+    def for_ever(self) -> Iterator[Request]:
+        """Each time round, its sessions are new ones."""
+        for lap in count():
+            for request in self:
+                session = request.session and f"{self.name} {lap} {request.session}"
+                yield replace(request, session=session)
 
 
-def read_workloads(paths: Sequence[Path]) -> list[Workload]:
+def read_workloads(paths: Sequence[Path], prompt_key: str | None = None) -> list[Workload]:
     """A workload for each file, also of a folder. Without paths, the shipped ones."""
     files = []
     for path in paths or [_SHIPPED]:
         if not path.is_dir():
             files.append(path)
-        elif inside := [p for p in path.iterdir() if p.suffix.lower() in (*_JSON_SUFFIXES, ".txt")]:
+        elif inside := [p for p in path.iterdir() if plain_name(p).suffix.lower() in SUFFIXES]:
             files += sorted(inside)
         else:
-            raise PacelineError(f"{path} holds no .jsonl or .txt file; name a prompt file")
-    return [Workload(file.stem, read_prompts(file)) for file in files]
+            raise PacelineError(f"{path} holds no {', '.join(SUFFIXES)} file; name a prompt file")
+    stems = [plain_name(file).stem for file in files]
+    return [
+        Workload(stem if stems.count(stem) == 1 else str(file), file, prompt_key)
+        for stem, file in zip(stems, files, strict=True)
+    ]
 
 
-def in_turns(workloads: Sequence[Workload]) -> Iterator[Messages]:
-    """One prompt from each workload in turn, for ever."""
-    return chain.from_iterable(zip(*(cycle(w.prompts) for w in workloads), strict=True))
+def in_turns(workloads: Sequence[Workload]) -> Iterator[Request]:
+    """One request from each workload in turn, for ever."""
+    return chain.from_iterable(zip(*(w.for_ever() for w in workloads), strict=True))
 
 
 def read_prompts(path: Path) -> list[Messages]:
-    text = read_text(path, _MAX_MIB)
-    lines = [(n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not lines:
-        raise PacelineError(f"{path} has no prompts; put one on each line")
-    if path.suffix.lower() in _JSON_SUFFIXES or lines[0][1].startswith('{"'):
-        return [_from_json(line, f"{path}, line {number}") for number, line in lines]
-    return [[{"role": "user", "content": line}] for _, line in lines]
-
-
-def _from_json(line: str, place: str) -> Messages:
-    cure = 'write each line as {"prompt": "..."} or {"messages": [...]}'
-    try:
-        record = json.loads(line.lstrip("\ufeff"))  # joined files keep their marks
-    except (ValueError, RecursionError):
-        raise PacelineError(f"{place}: this is not one JSON value; {cure}") from None
-    fields = {k.strip().lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
-    prompt, messages = fields.get("prompt", record), fields.get("messages")
-    if isinstance(prompt, str) and prompt.strip():
-        return [{"role": "user", "content": prompt}]
-    if isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages):
-        return messages
-    raise PacelineError(f"{place}: there is no prompt; {cure}")
+    return [request.messages for request in Workload(path.stem, path)]

@@ -7,8 +7,9 @@ import jinja2
 
 from drafting.counts import Totals
 from serve.bench.charts import Axis, Line, line_chart
-from serve.bench.results import Arm, Results
+from serve.bench.results import Arm, Level, Results, level_name
 from serve.bench.summary import arm_lines, caveats, comparisons, rows
+from serve.bench.verdict import verdict
 
 # Okabe and Ito's palette, which stays distinct to colour-blind readers.
 _OURS, _NO_SPECULATION = "#d55e00", "#212529"
@@ -22,7 +23,7 @@ def throughput_chart(results: Results) -> str:
         colour = _OURS if ours else _NO_SPECULATION if arm.k == 0 else next(colours)
         levels = [level for level in results.levels if arm.at(level)]  # a run may have ended early
         points = [(_time_per_token_ms(arm, level), arm.rate(level)) for level in levels]
-        labels = [f"{n} stream{'s' * (n > 1)}" for n in results.levels] if ours else []
+        labels = list(map(level_name, results.levels)) if ours else []
         lines.append(Line(arm.name, colour, points, labels, bold=ours))
     times, rates = zip(*(point for line in lines for point in line.points), strict=True)
     x = Axis.logarithmic("Time per token of one request (ms; left is better)", times)
@@ -30,7 +31,7 @@ def throughput_chart(results: Results) -> str:
     return line_chart("Throughput against latency", x, y, lines)
 
 
-def _time_per_token_ms(arm: Arm, level: int) -> float:
+def _time_per_token_ms(arm: Arm, level: Level) -> float:
     phases = arm.at(level)
     tokens = sum(phase.output_tokens for phase in phases)
     return sum(phase.time_per_token_ms * phase.output_tokens for phase in phases) / tokens
@@ -42,7 +43,7 @@ def _k_chart(arm: Arm) -> str | None:
     for phase in arm.phases:
         for seconds, k in phase.k_over_time:
             points += [(start + seconds, (points[-1][1] if points else k)), (start + seconds, k)]
-        name = f"{phase.workload[:12]} x{phase.concurrency}"
+        name = phase.workload[:12] + f" x{phase.concurrency}" * (not phase.pace)
         # There is no room to name the bands of every repeat, and they come in the same order.
         spans.append((start, start + phase.seconds, "" if phase.repeat else name))
         start += phase.seconds
@@ -65,6 +66,7 @@ def render(results: Results) -> str:
     )
     return pages.get_template("report.html").render(
         results=results,
+        verdict=verdict(results),
         arms=arm_lines(results),
         comparisons=comparisons(results),
         caveats=caveats(results),

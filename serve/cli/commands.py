@@ -23,6 +23,7 @@ ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A Ray Serve 
 Url = Annotated[str, typer.Argument(metavar="URL", help="Such as http://127.0.0.1:8000.")]
 Offline = Annotated[bool, typer.Option("--offline", help="Read no model files.")]
 GpusPerNode = Annotated[int, typer.Option(min=1, max=256, help="The GPUs of one node.")]
+PromptKey = Annotated[str | None, typer.Option(help="The key or column that holds a prompt.")]
 _ADDRESS = "A running Ray cluster: auto, or its head's HOST:6379."
 
 
@@ -47,7 +48,11 @@ def init(
     recipe: Annotated[str | None, typer.Option(metavar="NAME", help="Copy a ready config.")] = None,
     recipes: Annotated[bool, typer.Option("--recipes", help="List the ready configs.")] = False,
     from_vllm: Annotated[
-        str | None, typer.Option(metavar="COMMAND", help="Convert a `vllm serve` command line.")
+        str | None,
+        typer.Option(
+            metavar="COMMAND|FILE",
+            help="Convert a `vllm serve` or `docker run` line, a script or a ray.serve.llm config.",
+        ),
     ] = None,
     accelerator: Annotated[str | None, typer.Option(help="Such as cpu or MI300X.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite the file.")] = False,
@@ -87,20 +92,36 @@ def check(
 
 @app.command()
 def bench(
-    subject: Annotated[
-        str,
+    subjects: Annotated[
+        list[str] | None,
         typer.Argument(
-            metavar="URL|CONFIG|RESULTS.json",
-            help="An endpoint to measure, a config to compare with plain vLLM, or results to show.",
+            metavar="URL...|CONFIG...|RESULTS.json",
+            help="Endpoints or configs to compare, or results to show. One config is compared "
+            "with plain vLLM.",
+            show_default="config.yaml",
         ),
-    ] = "config.yaml",
-    concurrency: Annotated[str, typer.Option(help="Numbers of streams.")] = "1,8,32",
+    ] = None,
     prompts: Annotated[
         list[Path] | None,
-        typer.Option(help="JSON Lines or text, or a folder of them. Each file is a workload."),
+        typer.Option(help="Prompts, a log or a trace, or a folder. Each file is a workload."),
+    ] = None,
+    prompt_key: PromptKey = None,
+    concurrency: Annotated[
+        str | None, typer.Option(help="Numbers of streams.", show_default="1,8,32")
+    ] = None,
+    rate: Annotated[str | None, typer.Option(help="Requests a second, in an open loop.")] = None,
+    speed: Annotated[
+        float | None, typer.Option(help="Replay a log this many times as fast.", show_default="1")
+    ] = None,
+    duration: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="Of a phase: 30 at a rate, and up to 600 of a replay."
+        ),
     ] = None,
     k: Annotated[
-        str | None, typer.Option("--k", help="Plain vLLM's K values; 0 is no speculation.")
+        str | None,
+        typer.Option("--k", help="A URL's pins, such as 0,3,auto, or plain vLLM's K values."),
     ] = None,
     ngram_k: Annotated[
         str | None, typer.Option(help="K values of plain vLLM's n-gram lookup, as peers.")
@@ -108,8 +129,13 @@ def bench(
     shift: Annotated[
         bool, typer.Option("--shift", help="Run each workload in turn at each concurrency.")
     ] = False,
-    max_tokens: Annotated[int, typer.Option(min=1, help="Of each answer.")] = 128,
-    requests: Annotated[int, typer.Option(min=1, help="The least in a phase.")] = 8,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Of each answer.", show_default="its own, or 128")
+    ] = None,
+    requests: Annotated[
+        int | None,
+        typer.Option(min=1, help="The least in a phase (8), or the most in one of a replay."),
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="The least requests for each stream.")] = 1,
     repeats: Annotated[
         int, typer.Option(min=1, max=1000, help="Of each phase. More give narrower intervals.")
@@ -124,22 +150,23 @@ def bench(
     json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
     report: Annotated[Path | None, typer.Option(help="Write a page of charts here.")] = None,
 ) -> None:
-    """Measure speed, alone or against plain vLLM on the same hardware."""
-    from serve.bench.load import Load
-    from serve.bench.prompts import read_workloads
-    from serve.cli.bench import Peers, bench, numbers
+    """Measure what speculation gains on your traffic, or compare configs."""
+    from serve.bench.choices import Choices
+    from serve.cli.bench import Peers, bench
 
-    levels = numbers("--concurrency", concurrency, 1, 4096)
-    load = Load(read_workloads(prompts or []), levels, shift, max_tokens, requests, rounds, repeats)
-    bench(subject, load, Peers(k, peer_arg or [], one_at_a_time, ngram_k), json, report)
+    pace, sizes = (concurrency, rate, speed, duration), (max_tokens, requests, rounds, repeats)
+    choices = Choices(prompts or [], prompt_key, *pace, shift, *sizes)
+    peers = Peers(k, peer_arg or [], one_at_a_time, ngram_k)
+    bench(subjects or ["config.yaml"], choices, peers, json, report)
 
 
 @app.command()
 def verify(
     url: Url,
     prompts: Annotated[
-        list[Path] | None, typer.Option(help="JSON Lines or text, or a folder of them.")
+        list[Path] | None, typer.Option(help="A file of prompts, or a folder of them.")
     ] = None,
+    prompt_key: PromptKey = None,
     concurrency: Annotated[int, typer.Option(min=2, max=4096, help="Requests at once.")] = 8,
     max_tokens: Annotated[int, typer.Option(min=2, help="Of each answer.")] = 48,
     tolerance: Annotated[
@@ -154,7 +181,7 @@ def verify(
     from serve.cli.verify import Standard, verify
 
     standard = Standard(concurrency, max_tokens, tolerance, min_acceptance)
-    verify(url, read_workloads(prompts or []), standard)
+    verify(url, read_workloads(prompts or [], prompt_key), standard)
 
 
 @app.command()

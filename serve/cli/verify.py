@@ -40,8 +40,10 @@ class Standard:
 
 def verify(url: str, workloads: list[Workload], standard: Standard) -> None:
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    prompts = list(islice(in_turns(workloads), standard.concurrency))
-    asyncio.run(_verify(url, prompts, standard))
+    requests = list(islice(in_turns(workloads), standard.concurrency))
+    if traced := [request.place for request in requests if request.lengths]:
+        raise PacelineError(f"{traced[0]}: this has only lengths; give a file of prompts")
+    asyncio.run(_verify(url, [request.messages for request in requests], standard))
     say("Verified: every token is the target's own top choice, or a near tie with it.")
 
 

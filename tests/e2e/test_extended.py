@@ -85,6 +85,23 @@ def test_bench_compares_with_plain_vllm(models, tmp_path):
     assert results.hardware["cpu"] in done.stdout
 
 
+def test_bench_compares_two_drafters_and_none_on_the_same_traffic(models, tmp_path):
+    configs = {"good": args_for(models, "eagle3"), "useless": args_for(models, "useless")}
+    configs["useless"]["autotune"] = {"enabled": False}
+    configs["none"] = args_for(models, "eagle3", speculate=False)
+    paths = [write_config(tmp_path, a).rename(tmp_path / f"{n}.yaml") for n, a in configs.items()]
+    options = ["--rate", 2, "--requests", 4, "--max-tokens", 30, "--repeats", 2]
+    done = paceline("bench", *paths, *options, "--json", tmp_path / "results.json")
+    assert done.returncode == 0, done.stderr
+    good, useless, none = read_results(tmp_path / "results.json").arms
+    assert [(arm.name, arm.k) for arm in (good, none)] == [("good.yaml", None), ("none.yaml", 0)]
+    for peer in (useless, none):
+        assert [(a.output_tokens, b.output_tokens) for a, b in good.pairs(peer)] == [(120, 120)] * 2
+    assert useless.phases[0].acceptance_by_position
+    assert not none.phases[0].acceptance_by_position
+    assert "95% interval" in done.stdout.splitlines()[-1]
+
+
 def test_peers_come_in_groups_and_then_alone_as_memory_runs_short(models, tmp_path, monkeypatch):
     (app,) = read_config_file(write_config(tmp_path, args_for(models, "draft_model"))).apps
     saved, up = [], []

@@ -18,6 +18,7 @@ from serve.bench.ports import free_port
 from serve.bench.results import read_results
 from serve.http.client import call, client_options
 from tests.servers import (
+    BIN,
     FROZEN_ENGINE_SECONDS,
     ROOT,
     eventually,
@@ -240,6 +241,82 @@ def test_bench_keeps_a_repeated_prompt_from_the_prefix_cache(server, tmp_path):
     server.complete(prompt, 2)
     server.complete(prompt, 2)
     eventually(lambda: server.metric("vllm:prefix_cache_hits_total") > before)
+
+
+def test_bench_alternates_pins_and_restores_the_one_it_found(server, tmp_path):
+    results = tmp_path / "results.json"
+    options = ["--concurrency", 2, "--requests", 2, "--max-tokens", 30, "--repeats", 2]
+    server.pin(2)
+    before = rounds(server, 0), rounds(server, 3)
+    done = paceline("bench", server.url, "--k", "0,3,AUTO", *options, "--json", results)
+    assert done.returncode == 0, done.stderr
+    assert server.status()["pinned"] == 2
+    assert re.findall(r"(?m)^  (\S+): ", done.stderr) == [
+        "auto",
+        "K=3",
+        "K=0",
+        "K=3",
+        "K=0",
+        "auto",
+    ]
+    assert rounds(server, 0) >= before[0] + 2 * 2 * 29
+    assert rounds(server, 3) >= before[1] + 2 * 2 * 7
+    last = done.stdout.splitlines()[-1]
+    assert re.search(r"auto is \S+x as fast as no speculation \(95% interval .* 2 pairs\)", last)
+    assert read_results(results).verdict == last
+    _, three, zero = read_results(results).arms
+    for drafted, plain in three.pairs(zero):
+        assert 3 not in plain.by_k
+        assert len(drafted.ttfts_ms.each) == len(plain.times_per_token_ms.each) == 2
+
+    refused = paceline("bench", server.url, "--k", "0,5")
+    assert (refused.returncode, server.status()["pinned"]) == (1, 2)
+    assert "takes 0 to 4" in refused.stderr
+
+
+@pytest.mark.parametrize("ending", ["terminated", "overruled"])
+def test_a_bench_that_ends_early_leaves_the_right_pin(server, ending):
+    server.pin(2)
+    options = ["--k", "3", "--concurrency", "1", "--requests", "1", "--repeats", "1000"]
+    command = [BIN / "paceline", "bench", server.url, *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as bench:
+        try:
+            next(line for line in bench.stderr if line.startswith("Repeat 1"))
+            if ending == "terminated":
+                bench.terminate()
+            else:  # one that comes just before the benchmark's own is lost
+                eventually(lambda: bench.poll() is not None or not server.pin(1), every=1.3)
+            told = bench.stderr.read()
+        finally:
+            bench.kill()
+    assert "Traceback" not in told
+    assert ("someone else set the pin to 1" in told) == (ending == "overruled")
+    assert server.status()["pinned"] == {"terminated": 2, "overruled": 1}[ending]
+
+
+def test_bench_replays_a_log_of_every_api_and_a_trace(server, tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "model": "gone", "temperature": 0.5}
+    records = [
+        {"session_id": "a", **chat, "max_tokens": 5},
+        {"session_id": "a", "body": chat | {"max_completion_tokens": 6, "n": 2}},
+        {"url": "/v1/completions", "body": {"prompt": "Hi", "max_tokens": 7}},
+        {"url": "/v1/responses", "body": {"input": "Hi", "max_output_tokens": 20}},
+        {"url": "/v1/messages", "body": chat | {"max_tokens": 9}},
+        {"input_length": 300, "output_length": 11},
+        {"input_length": 5000, "output_length": 1},
+    ]
+    lines = (json.dumps({"timestamp": 60 * n} | record) for n, record in enumerate(records))
+    (log := tmp_path / "log.jsonl").write_text("\n".join(lines))
+    results = tmp_path / "results.json"
+    options = ["--speed", 200, "--repeats", 1, "--json", results]
+    done = paceline("bench", server.url, "--prompts", log, *options)
+    assert done.returncode == 0, done.stderr
+    (phase,) = read_results(results).arms[0].phases
+    assert phase.output_tokens == 5 + 2 * 6 + 7 + 20 + 9 + 11
+    assert len(phase.times_per_token_ms.each) == 6
+    assert phase.seconds >= 360 / 200
+    assert re.search(r"refused 1 requests with 400.*line 7.*2048", done.stdout)
+    assert "Requests for gone, which is not served, went to tiny" in done.stdout
 
 
 @pytest.mark.parametrize("kind", ["streaming", "waiting", "queued"])

@@ -179,6 +179,9 @@ def test_the_terminal_keeps_text_as_text(tmp_path):
         (["bench", "127.0.0.1:9", "--json", "no/such/folder.json"], "--json"),
         (["bench", "127.0.0.1:9", "--peer-arg", "dtype=half"], "--peer-arg is for starting"),
         (["bench", "config.yaml", "--peer-arg", "dtype"], "write NAME=VALUE"),
+        (["bench", "127.0.0.1:9", "--k", "0,fast"], "whole numbers from 0 to 64 or auto"),
+        (["bench", "127.0.0.1:9", "log.jsonl"], "Traffic goes after --prompts"),
+        (["bench", "127.0.0.1:9", "--prompts", "README.md", "--json", "README.md"], "overwrite"),
         (["bench", "missing.yaml"], "cannot read missing.yaml"),
     ],
 )

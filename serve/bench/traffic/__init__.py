@@ -1,0 +1,1 @@
+"""Reading users' files of prompts, request logs and traces."""

@@ -64,7 +64,7 @@ class Choices:
         if self.speed is not None and not self.prompts:
             raise PacelineError("--speed is for replaying a log; name one with --prompts")
         workloads = read_workloads(self.prompts, self.prompt_key)
-        are_logs = all(workload.first.seconds is not None for workload in workloads)
+        are_logs = all(w.first.seconds is not None or w.first.unread_time for w in workloads)
         options: dict[str, Any] = {"shift": self.shift, "repeats": self.repeats}
         options |= {"max_tokens": self.max_tokens, "caps": True} if self.max_tokens else {}
         options |= {"requests": self.requests} if self.requests else {}

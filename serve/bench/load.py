@@ -155,8 +155,11 @@ class Replay(Load):
 
 def _logged_at(request: Request) -> float:
     if request.seconds is None:
+        problem = "there is no `timestamp` to replay it by"
+        if request.unread_time:
+            problem = f"its timestamp is {request.unread_time!r:.40}"
         raise PacelineError(
-            f"{request.place}: there is no `timestamp` to replay it by; give one as a number or "
-            "in ISO 8601, or send the file by --concurrency or --rate"
+            f"{request.place}: {problem}; give one as a number or in ISO 8601, or send the file "
+            "by --concurrency or --rate"
         )
     return request.seconds

@@ -59,6 +59,8 @@ def test_each_repeat_takes_a_long_logs_next_stretch(log, limit):
 def test_a_log_that_loses_its_times_is_refused_before_anything_is_sent(log):
     with pytest.raises(PacelineError, match="line 2: there is no `timestamp`"):
         log(*at([0]), {"prompt": "b"}).turns()
+    with pytest.raises(PacelineError, match=r"line 1: its timestamp is '01/02/2024'.*ISO 8601"):
+        log(*at(["01/02/2024"])).turns()
 
 
 def test_a_rate_is_poissons_and_the_same_for_every_arm(log):

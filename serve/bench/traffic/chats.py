@@ -39,8 +39,8 @@ def _message(turn: Any) -> dict[str, Any] | None:
     match turn:
         case str():
             return {"role": "user", "content": turn}
-        case {"role": str()}:
-            return dict(turn)
+        case {"role": str(role)}:
+            return {**turn, "role": role.strip().lower()}
         case {"from": str(who)}:
             return {"role": _SHAREGPT_ROLES.get(who.lower(), who), "content": turn.get("value")}
         case {"content": str(text)} | {"text": str(text)} | {"human": str(text)}:

@@ -87,6 +87,10 @@ class Fields:
     def take(self, *names: str) -> Any:
         return self._left.pop(fold(name))[1] if (name := self.find(names)) else None
 
+    def take_item(self, name: str) -> tuple[str, Any]:
+        """With its key as that was written."""
+        return self._left.pop(fold(name))
+
     def left(self) -> dict[str, Any]:
         """As they were written."""
         return dict(self._left.values())

@@ -29,6 +29,8 @@ class Request:
     """About how many bytes its body has."""
     seconds: float | None = None
     """When it arrived, on the file's own clock."""
+    unread_time: str | None = None
+    """A `timestamp` that is neither a number nor in ISO 8601."""
     session: str | None = None
     lengths: Lengths | None = None
     """In place of a prompt."""

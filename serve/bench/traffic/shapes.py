@@ -45,12 +45,14 @@ def as_request(record: Record, prompt_key: str | None) -> Request | Skipped:
     if isinstance(found, Skipped):
         return found
 
-    ignored, seconds = set(found.ignored), None
+    ignored, seconds, unread = set(found.ignored), None, None
     if key := fields.find(names.TIME):
         # Mooncake's traces are in milliseconds. Alibaba's, which add `chat_id`, are not.
         is_mooncake = "hash_ids" in outer and "chat_id" not in outer
-        seconds = as_seconds(fields.take(key), is_mooncake or key.endswith("_ms"))
-        ignored |= {f"{key} (neither a number nor ISO 8601)"} if seconds is None else set()
+        seconds = as_seconds(written := fields.take(key), is_mooncake or key.endswith("_ms"))
+        if seconds is None:
+            ignored.add(f"{key} (neither a number nor ISO 8601)")
+            unread = str(written) if key == "timestamp" else None
     headers = fields.peek("headers")
     session = fields.take(*names.SESSION)
     for other in (found.body, headers, found.body.get("metadata"), fields.peek("metadata")):
@@ -61,6 +63,7 @@ def as_request(record: Record, prompt_key: str | None) -> Request | Skipped:
         place=record.place,
         size=6 * found.lengths.tokens if found.lengths else record.size,
         seconds=seconds,
+        unread_time=unread,
         session=None if session is None else str(session),
         logged=not found.lengths and (found.logged or seconds is not None),
         ignored=frozenset(ignored | fields.left().keys()),
@@ -138,7 +141,7 @@ def _limited(fields: Fields, body: dict[str, Any]) -> dict[str, Any]:
         body |= body.pop("extra_body")
     limits = {key: _count(key, body[key]) for key in LIMITS if body.get(key) is not None}
     if not limits and (key := fields.find(names.OUTPUT_LENGTH)):
-        limits = {"max_tokens": _count(key, fields.take(key))}
+        limits = {"max_tokens": _count(*fields.take_item(key))}
     return {k: v for k, v in body.items() if k not in LIMITS} | {
         k: n for k, n in limits.items() if n
     }
@@ -175,9 +178,9 @@ def _prompted(
 
 def _traced(fields: Fields, body: dict[str, Any]) -> Request | Skipped:
     key = fields.find(names.PROMPT_LENGTH) or ""
-    tokens, blocks = _count(key, fields.take(key)), decoded(fields.take("hash_ids"))
+    tokens, blocks = _count(*fields.take_item(key)), decoded(fields.take("hash_ids"))
     if answer := fields.find(names.OUTPUT_LENGTH):
-        body["max_tokens"] = _count(answer, fields.take(answer))
+        body["max_tokens"] = _count(*fields.take_item(answer))
     if not tokens or body.get("max_tokens") == 0:
         return Skipped("a length of 0")
     lengths = Lengths(tokens, tuple(map(str, blocks)) if isinstance(blocks, list) else ())

@@ -9,12 +9,14 @@ from dataclasses import replace
 from drafting.fleet.backup import Backups
 from drafting.fleet.drafters import Drafters, can_borrow
 from drafting.fleet.failures import Failures
+from drafting.fleet.gain.estimate import Gain
+from drafting.fleet.gain.gains import Gains
 from drafting.fleet.measuring import exercise_for, why_drafts_lack
 from drafting.fleet.members import Members
-from drafting.fleet.messages import Backup, Pin, Reply, Report, Settings, Sync
+from drafting.fleet.messages import Backup, Outlook, Pin, Replica, Reply, Report, Settings, Sync
 from drafting.fleet.pins import fixed_k, later, next_pin
 from drafting.fleet.state_store import Owner
-from drafting.fleet.status import DrafterStatus, Status, describe
+from drafting.fleet.status import DrafterStatus, Status, describe, describe_gain
 from drafting.fleet.tuners import Tuners
 from drafting.fleet.windows import Evidence, Ledger
 from drafting.remote.protocol import Endpoint
@@ -44,6 +46,7 @@ class Fleet:
         self._tuners = Tuners(settings, {})
         with self.failures.survived():
             self._tuners.recall(self._backups.open(settings))
+        self._gains = Gains(clock)
         self._answers = AnswerLog()
         self._warned: set[str] = set()
         self._log_warnings()
@@ -56,6 +59,7 @@ class Fleet:
         settings = self._tuners.settings
         k = fixed_k(settings, self.current_pin, replica.held)
         self._ledger.add(now, steps, k)
+        self._gains.add(replica, steps, settings, k)
         exercise = exercise_for(settings, k, self._ledger.is_insisted_on(now))
         with self.failures.survived():
             self._tuners.learn(replica, steps, now)
@@ -63,15 +67,25 @@ class Fleet:
         if self._backups.is_due(now):
             with self.failures.survived():
                 self.save()
-        outlook, failing = self._tuners.outlook(replica.hardware), bool(self.failures.warnings())
         return Reply(
             plan=self._tuners.plan(replica, self.current_pin),
             pin=self.current_pin,
             backup=Backup(self._id, self._members.totals, self._backups.news_for(member)),
             drafters=self._drafters.endpoints(now),
             exercise=exercise if self._ledger.wants_traffic(now) else None,
-            outlook=replace(outlook, failed_at=self._failed_at, failing=failing),
+            outlook=self._outlook(replica),
         )
+
+    def _outlook(self, replica: Replica) -> Outlook:
+        outlook, failing = self._tuners.outlook(replica.hardware), bool(self.failures.warnings())
+        if isinstance(gain := self._gain(replica), Gain):
+            outlook = replace(outlook, gain=gain.value, gain_interval=(gain.low, gain.high))
+        return replace(outlook, failed_at=self._failed_at, failing=failing)
+
+    def _gain(self, replica: Replica) -> Gain | str:
+        settings = self._tuners.settings
+        k = fixed_k(settings, self.current_pin, replica.held)
+        return self._gains.read(replica, settings, k)
 
     def _sync(self, sync: Sync) -> None:
         if sync.settings.stamp > self._tuners.settings.stamp:
@@ -141,6 +155,7 @@ class Fleet:
         live, totals = self._members.live(now), self._members.totals
         status = describe(self._tuners, self.current_pin, live, totals, now)
         status.drafters = [drafter.status for drafter in self._drafters.live(now)]
+        status.gains = {m.replica.hardware: describe_gain(self._gain(m.replica)) for m in live}
         with self.failures.survived():
             status.tuners = self._tuners.explain()
         status.warnings = self._warnings()

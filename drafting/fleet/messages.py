@@ -95,6 +95,8 @@ class Outlook:
     """When an engine last failed, by the calendar."""
     failing: bool = False
     """Whether the Autotuner has lately met an exception."""
+    gain_interval: tuple[float, float] | None = None
+    """Of a measured `gain`. An earlier release sends none, and its `gain` is a prediction."""
 
 
 @dataclass(frozen=True)

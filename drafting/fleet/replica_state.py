@@ -89,6 +89,7 @@ class ReplicaState:
     def disconnect(self, failure: str | None = None) -> None:
         """A call has failed. If the Autotuner restarts, it needs its state back."""
         self.connected, self.failure, self._has_news = False, failure, True
+        self.outlook = replace(self.outlook, gain=None, gain_interval=None)  # nobody measures it
 
     def plan_alone(self) -> Plan:
         """For a replica that starts while the Autotuner is away."""

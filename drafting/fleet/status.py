@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 from drafting.counts import Tally, Tokens, Totals
+from drafting.fleet.gain.estimate import Gain
 from drafting.fleet.members import SILENT_SECONDS, Member
 from drafting.fleet.messages import Pin, SelfTest
 from drafting.fleet.tuners import Tuners
@@ -45,6 +46,11 @@ class ReleaseStatus(BaseModel):
     mean_accepted_length: float
 
 
+GainStatus = dict[str, float | str | None]
+"""`value`, `low` and `high`, or else in `unmeasured` the reason and what would measure it. Of
+builtin types, since a release that has no `Gain` must be able to unpickle this."""
+
+
 class Status(BaseModel):
     method: str | None
     placement: str | None
@@ -69,6 +75,8 @@ class Status(BaseModel):
     warnings: list[str]
     releases: list[ReleaseStatus] = []
     """Two during a rollout, the newer first."""
+    gains: dict[str, GainStatus] = {}
+    """Decode speed over that without drafts, with its 95% interval, for each kind of hardware."""
 
 
 def across_releases(newest_first: list[Status]) -> Status:
@@ -86,6 +94,7 @@ def across_releases(newest_first: list[Status]) -> Status:
     return serving[0].model_copy(
         update={
             "releases": releases,
+            "gains": getattr(serving[0], "gains", {}),  # an earlier release's pickle has none
             "replicas": [replica for status in serving for replica in status.replicas],
             "drafters": [drafter for status in newest_first for drafter in status.drafters],
             "warnings": list(dict.fromkeys(w for status in serving for w in status.warnings)),
@@ -96,7 +105,7 @@ def across_releases(newest_first: list[Status]) -> Status:
 def describe(
     tuners: Tuners, pin: Pin, live: Sequence[Member], totals: Totals, now: float
 ) -> Status:
-    """All but the drafters, the tuners and the warnings."""
+    """All but the drafters, the tuners, the gains and the warnings."""
     settings, overall = tuners.settings, totals.overall
 
     def k_in_use(members: Sequence[Member]) -> int:
@@ -127,6 +136,12 @@ def describe(
         tuners={},
         warnings=[],
     )
+
+
+def describe_gain(gain: Gain | str) -> GainStatus:
+    if isinstance(gain, str):
+        return dict.fromkeys(Gain._fields) | {"unmeasured": gain}
+    return {**gain._asdict(), "unmeasured": None}
 
 
 def _describe_replica(member: Member, k: int, now: float) -> ReplicaStatus:

@@ -104,7 +104,7 @@ class Tuners:
         """Refresh each outlook, and give the decisions since the last call, by hardware."""
         for hardware, pool in self._pools.items():
             explanation = pool.tuner.explain()
-            pool.outlook = Outlook(explanation.gain, explanation.collapsed)
+            pool.outlook = Outlook(collapsed=explanation.collapsed)
             yield from ((hardware, new) for new in explanation.decisions if new not in pool.told)
             pool.told = explanation.decisions
 

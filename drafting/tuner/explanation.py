@@ -46,7 +46,8 @@ class Explanation:
 
     @property
     def gain(self) -> float | None:
-        """The predicted speed at the chosen K over that at 0, if both are on offer."""
+        """The predicted speed at the chosen K over that at 0, if both are on offer. It rests on the
+        prior as well as on steps, so it is no measurement: `drafting.fleet.gain` makes that."""
         speeds = {prediction.k: prediction.tokens_per_second for prediction in self.predictions}
         return speeds[self.k] / speeds[0] if speeds.get(0) and self.k in speeds else None
 

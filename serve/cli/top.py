@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from drafting.errors import PacelineError
-from drafting.fleet.status import Status
+from drafting.fleet.status import GainStatus, Status
 from drafting.tuner.explanation import Explanation
 from serve.cli.shared.output import out
 from serve.http.client import client_options, speculation
@@ -64,6 +64,9 @@ def _sections(status: Status) -> Iterator[RenderableType]:
             f"mean length {status.mean_accepted_length:.2f}",
             "bold",
         )
+        for hardware, gain in status.gains.items():
+            where = f" on {hardware}" if len(status.gains) > 1 else ""
+            yield Text(f"Gain over no speculation{where}: {_gain(gain)}")
     else:
         yield Text("No drafter: speculation is off", "bold")
     for warning in status.warnings:
@@ -106,6 +109,12 @@ def _sections(status: Status) -> Iterator[RenderableType]:
         for decision in reversed(explanation.decisions[-_DECISIONS_SHOWN:]):
             change = f"step {decision.step:,}: K {decision.from_k} -> {decision.to_k}  "
             yield Text.assemble((change, "cyan"), decision.reason)
+
+
+def _gain(gain: GainStatus) -> str:
+    if gain["unmeasured"]:
+        return f"not measured ({gain['unmeasured']})"
+    return "{value:.2f}x ({low:.2f} to {high:.2f})".format_map(gain)
 
 
 def _rates(explanation: Explanation) -> Table:

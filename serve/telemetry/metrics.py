@@ -49,8 +49,11 @@ class ReplicaMetrics(Collector):
         yield _family("acceptance", "Share of drafts that got this far.", shares, "position")
         length = overall.mean_accepted_length
         yield _family("mean_accepted_length", "Tokens from one drafted round.", length)
-        if outlook.gain is not None:
-            yield _family("estimated_gain", "Predicted speed over that at K=0.", outlook.gain)
+        if outlook.gain is not None and outlook.gain_interval:
+            low, high = outlook.gain_interval
+            yield _family("estimated_gain", "Measured speed over that at K=0.", outlook.gain)
+            yield _family("estimated_gain_low", "The low end of its 95% interval.", low)
+            yield _family("estimated_gain_high", "The high end of its 95% interval.", high)
         yield _family("acceptance_collapsed", "1 while the tuner says so.", outlook.collapsed)
         yield _family("drafter_wait_seconds_total", "Waits for separate drafters.", state.waited)
         yield _family("drafter_stalls_total", "Drafters given up on as late.", state.stalls)

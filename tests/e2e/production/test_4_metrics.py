@@ -24,11 +24,21 @@ with_prometheus = pytest.mark.skipif(
 )
 
 
+def serve_and_measure(server):
+    """A pin of 2 has a gain once K=0 has run beside it, however often a noisy host needs that."""
+    if not server.status()["gains"].get("cpu", {}).get("value"):
+        server.pin(0)
+        server.complete("a", 20)
+        server.pin(2)
+    return server.complete("a", 100)
+
+
 def test_what_the_dashboard_and_alerts_name_is_exported(server):
-    server.pin(None)
+    server.pin(2)
     text = " ".join([*QUERIES, (MONITORING / "alerts.yaml").read_text()])
     named = set(re.findall(r"(?:paceline_|vllm:)\w+", text))
-    eventually(lambda: server.complete("a", 100) and named <= {s.name for s in server.samples()})
+    eventually(lambda: serve_and_measure(server) and named <= {s.name for s in server.samples()})
+    server.pin(None)
     (replica,) = server.replicas()
     assert {sample.labels["replica"] for sample in server.samples()} == {replica["id"]}
     eventually(
@@ -73,6 +83,6 @@ def test_every_dashboard_query_returns_data(server, tmp_path):
                 lambda: prometheus.poll() is not None or answers(f"http://{address}/-/ready")
             )
             assert prometheus.poll() is None
-            eventually(lambda: server.complete("a", 50) and all(map(has_data, QUERIES)))
+            eventually(lambda: serve_and_measure(server) and all(map(has_data, QUERIES)))
         finally:
             prometheus.terminate()

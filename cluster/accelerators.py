@@ -5,6 +5,8 @@ from functools import cache
 
 # Memory is from AMD's product specifications, in GiB.
 _AMD_MEMORY = {"MI300X": 192, "MI325X": 256, "MI350X": 288, "MI355X": 288}
+_UNLISTED_TYPES = ("AMD-Instinct-MI50", "AMD-Instinct-MI308X-OAM")
+"""Ray gives them to nodes, but has no constants for them."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,9 @@ def accelerators() -> dict[str, Accelerator]:
     from ray.util.accelerators import accelerators as ray_types
 
     known = dict(_SHORT_NAMES)
-    for constant, ray_type in vars(ray_types).items():
-        if constant.isupper() and isinstance(ray_type, str):
+    listed = (value for name, value in vars(ray_types).items() if not name.startswith("_"))
+    for ray_type in (*listed, *_UNLISTED_TYPES):
+        if isinstance(ray_type, str):
             sizes = (size for name, size in _AMD_MEMORY.items() if f"-{name}-" in ray_type)
             known[ray_type] = Accelerator(ray_type, ray_type, next(sizes, None))
     return known

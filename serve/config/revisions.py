@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from drafting.checks.hub import Repository, UnreachableError
 from drafting.errors import Fault
 from drafting.methods import METHODS
 from drafting.spec import is_commit
@@ -142,24 +142,17 @@ class _Hub:
     def _fetch(self, name: str, revision: str) -> tuple[str | None, dict[str, Any]]:
         home = self.env.get("HF_HOME")
         cache = self.env.get("HF_HUB_CACHE") or (home and os.path.join(home, "hub"))
+        endpoint, token = self.env.get("HF_ENDPOINT"), self.env.get("HF_TOKEN")
+        repository = Repository(name, revision, endpoint, token, cache or None, self.offline)
         for file in _FILES:
             try:
-                found = hub.hf_hub_download(
-                    name,
-                    file,
-                    revision=revision,
-                    cache_dir=cache or None,
-                    endpoint=self.env.get("HF_ENDPOINT"),
-                    token=self.env.get("HF_TOKEN"),
-                    local_files_only=self.offline,
-                )
-                text = Path(found).read_bytes()
-                config = json.loads(text) if file == _FILES[0] else {}
-            except Exception as error:  # the hub's client raises errors of several HTTP libraries
-                if self.offline or isinstance(error, errors.RemoteEntryNotFoundError):
-                    continue
+                found = repository.download(file)
+                config = json.loads(found.read_bytes()) if file == _FILES[0] else {}
+            except (errors.RemoteEntryNotFoundError, UnreachableError):
+                continue  # the cache may have another
+            except (OSError, ValueError):
                 break
-            return Path(found).parent.name, config if isinstance(config, dict) else {}
+            return found.parent.name, config if isinstance(config, dict) else {}
         return None, {}
 
     def _leave(self, key: str, why: str) -> None:

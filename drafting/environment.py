@@ -86,6 +86,12 @@ def cpu_pod_environment(threads: int) -> dict[str, str]:
 PARSER_PLATFORM = {"VLLM_TARGET_DEVICE": "cpu"}
 """vLLM's parser needs some platform, and a head node with a ROCm build has no GPU to find."""
 
+CACHED_FILES_ONLY = {"HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
+"""For vLLM in a check. It downloads nothing, and waits for no hub."""
+
+VLLM_CACHE = "VLLM_CACHE_ROOT"
+"""A check has its own. What it learns there of a model's class for the CPU is not for engines."""
+
 NO_WORKER_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 # Engines on a CPU

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from drafting.errors import suggest
+
 # Drafting one token at a time, each K has its own price. A block costs the same to draft at any K,
 # so fewer values serve, and each one on offer costs a GPU a set of captured graphs.
 _TOKEN_BY_TOKEN = (0, 1, 2, 3, 4, 5, 6, 7, 9, 11, 15, 23, 31, 47)
@@ -51,7 +53,28 @@ METHODS = {
 }
 
 
+_ANOTHER = "use eagle3 with a head trained for it, or draft_model or lookup"
+_UNSUPPORTED = {
+    **dict.fromkeys(("eagle", "eagle1", "eagle2"), f"EAGLE-1 and 2 are not supported; {_ANOTHER}"),
+    "medusa": f"Medusa is not supported; {_ANOTHER}",
+    "mlpspeculator": f"MLP speculators are not supported; {_ANOTHER}",
+    "suffix": "vLLM's suffix decoding is not supported; use lookup, which also copies past answers",
+    "ngramgpu": "use ngram, which runs on the GPU where it can",
+}
+"""vLLM's other methods. The nearest of our names would not take their checkpoints."""
+
+
+def _letters(name: str) -> str:
+    return name.lower().replace("-", "").replace("_", "").replace(" ", "")
+
+
 def canonical_method(name: str) -> str:
     """`EAGLE-3` and `Draft-Model` as the table spells them; any other name as it is."""
-    letters = name.lower().replace("-", "").replace("_", "").replace(" ", "")
-    return next((known for known in METHODS if known.replace("_", "") == letters), name)
+    return next((known for known in METHODS if _letters(known) == _letters(name)), name)
+
+
+def instead_of(name: str) -> str:
+    """What to do about a method that is not in the table."""
+    if _letters(name).endswith("mtp"):
+        return "use mtp, which serves every family"
+    return _UNSUPPORTED.get(_letters(name)) or suggest(name, METHODS)

@@ -13,7 +13,7 @@ _UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G"
 
 def whole_number(value: object, default: int) -> int:
     """An engine option that Paceline itself reads. vLLM's parser reports a malformed one."""
-    written = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgG]?)", str(value))
+    written = re.fullmatch(r"(\d{1,100}(?:\.\d+)?)([kKmMgG]?)", str(value))
     return (int(float(written[1]) * _UNITS[written[2]]) if written else 0) or default
 
 

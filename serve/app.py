@@ -1,6 +1,7 @@
 """The `import_path` of a Paceline application, and that of a gateway before several."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -16,9 +17,11 @@ from drafting.engine.versions import installed_vllm
 from drafting.environment import CHECKED
 from drafting.errors import Fault, PacelineError, raise_errors
 from serve.config import Config
-from serve.config.preflight import drafting_faults, engine_faults, parser_faults
+from serve.config.default_k import with_fitting_k
+from serve.config.preflight import Subject, engine_faults, reviewed_faults
 from serve.config.revisions import with_commits
 from serve.config.routing import read_gateway_args
+from serve.config.totals import total_faults
 from serve.config.validation import read_args
 from serve.deployments.autotuner import Autotuner
 from serve.deployments.drafter import Drafter
@@ -54,13 +57,15 @@ def build(args: dict[str, Any]) -> serve.Application:
     config, faults = read_args(args)
     if config and CHECKED not in os.environ:
         # A head node may have neither the models' folders nor vLLM. Each replica checks its own.
-        faults += drafting_faults(config, offline=True)
-        if installed_vllm():
-            faults += engine_faults(config)
-            faults += [] if _may_fail_in_replica(config) else parser_faults(config)
+        subject = Subject(config, reported=tuple(faults))
+        too_many = total_faults([(0, {}, config)])
+        faults += (replace(fault, key=fault.key.partition(".args.")[2]) for fault in too_many)
+        faults += engine_faults(config) if installed_vllm() else ()
+        asks_vllm = installed_vllm() and not _may_fail_in_replica(config)
+        faults += reviewed_faults([subject])[0] if asks_vllm else subject.own_faults()
     _refuse(faults)
     assert config
-    config = with_commits(config)
+    config = with_fitting_k(with_commits(config))
 
     for_target, *for_drafters = config.demands()
     max_num_seqs = config.engine_spec().max_num_seqs

@@ -14,12 +14,22 @@ _LENGTH = "target.engine_args.max_model_len"
 _STRETCHING_ROPES = ("default", "linear", "llama3", "ntk", "proportional")
 """With these, `max_position_embeddings` only sizes the table, so vLLM can raise it."""
 _YARN_ROPES = ("yarn", "deepseek_yarn", "deepseek_llama_scaling")
+_MULTIPLYING_ROPES = ("linear", "dynamic", "ntk")
 _UNUSUAL_CACHE = re.compile(r"mamba|ssm|linear_attn|hybrid|compress|chunk_size|shared_layers")
 _PLAIN_CACHE_BYTES = {"auto": 2, "float16": 2, "bfloat16": 2, "fp8": 1, "fp8_e4m3": 1}
 
 
-def _served(spec: EngineSpec, target: Checkpoint) -> int:
-    return spec.whole_number("max_model_len", _trained_positions(target))
+def served_context(spec: EngineSpec, target: Checkpoint) -> int:
+    """As vLLM derives it for most models, for when vLLM is not asked."""
+    return spec.whole_number("max_model_len", _whole_context(target))
+
+
+def _whole_context(model: Checkpoint) -> int:
+    factors = [rope.get("factor") for kind, rope in _ropes(model) if kind in _MULTIPLYING_ROPES]
+    factor = factors[-1] if factors and "gemma3" not in str(model.get("model_type")) else 1
+    if isinstance(factor, int | float) and 1 < factor < 1e9:
+        return int(_trained_positions(model) * factor)
+    return _trained_positions(model)
 
 
 def _trained_positions(model: Checkpoint) -> int:
@@ -39,13 +49,16 @@ def _table_positions(model: Checkpoint) -> int:
         original, factor = rope.get("original_max_position_embeddings"), rope.get("factor")
         if kind in _YARN_ROPES and type(original) is int and isinstance(factor, int | float):
             return int(original * factor)
-        return _trained_positions(model)
+        return _whole_context(model)
 
     return min(positions(*rope) for rope in _ropes(model))
 
 
-def position_faults(spec: EngineSpec, target: Checkpoint, drafter: Checkpoint) -> Iterator[Fault]:
-    served, own, speculation = _served(spec, target), _table_positions(drafter), spec.speculation
+def position_faults(
+    spec: EngineSpec, target: Checkpoint, drafter: Checkpoint, served: int
+) -> Iterator[Fault]:
+    """`target` is as it is stored, without `hf_overrides`."""
+    own, speculation = _table_positions(drafter), spec.speculation
     if not speculation or not 0 < own < served:
         return
     if speculation.separate:
@@ -65,7 +78,7 @@ def position_faults(spec: EngineSpec, target: Checkpoint, drafter: Checkpoint) -
         yield Fault("drafter.model", note, "warning")
     elif vllm.shortens_context_to_drafter:
         note = f"{problem}, so vLLM serves only {own}; {cure}, or choose another drafter"
-        asked_for_more = spec.whole_number("max_model_len", 0)
+        asked_for_more = spec.whole_number("max_model_len", 0) or served > _whole_context(target)
         yield Fault("drafter.model", note, "error" if asked_for_more else "warning")
     else:
         cure += f", or use vLLM {NEWEST}" * (stretches(RELEASES[NEWEST]) and not spec.on_cpu)
@@ -73,12 +86,14 @@ def position_faults(spec: EngineSpec, target: Checkpoint, drafter: Checkpoint) -
         yield Fault("drafter.model", note)
 
 
-def cache_faults(spec: EngineSpec, target: Checkpoint, free_bytes: float) -> Iterator[Fault]:
+def cache_faults(
+    spec: EngineSpec, target: Checkpoint, served: int, free_bytes: float
+) -> Iterator[Fault]:
     """vLLM refuses to start unless one whole context fits. `free_bytes` is on each GPU."""
     if str(spec.engine_args.get("max_model_len")).lower() in ("-1", "auto"):
         return
     room = spec.whole_number("kv_cache_memory_bytes", int(free_bytes))
-    served, each = _served(spec, target), _least_bytes_a_token(spec, target)
+    each = _least_bytes_a_token(spec, target)
     if served * each > room:
         yield Fault(
             _LENGTH,

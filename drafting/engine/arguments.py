@@ -4,16 +4,24 @@ import argparse
 import dataclasses
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
 from typing import Annotated, Any, NoReturn
 
 import vllm.config
 from pydantic import TypeAdapter, ValidationError
+from vllm.exceptions import VLLMValidationError
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from drafting.engine.options import SCHEDULER, merge_dotted
+from drafting.engine.options import (
+    OWNED_OPTIONS,
+    OWNED_SPECULATIVE_OPTIONS,
+    RETIRED_OPTIONS,
+    SCHEDULER,
+    merge_dotted,
+)
 from drafting.engine.plugin import plugin_faults
 from drafting.engine.versions import cli_args
 from drafting.errors import Fault, raise_errors, suggest
@@ -37,9 +45,10 @@ class Arguments:
     def _words(self, key: str, value: Any) -> list[str]:
         flag = "--" + key.replace("_", "-")
         action = self._flags.get(flag)
-        if action is None:
+        if action is None or key == "help":
             names = (name[2:].replace("-", "_") for name in self._flags if name.startswith("--"))
-            raise ValueError(f"`vllm serve` has no such option; {suggest(key, names)}")
+            cure = _instead(key, set(names) - {"help"}, OWNED_OPTIONS | RETIRED_OPTIONS)
+            raise ValueError(f"`vllm serve` has no such option; {cure}")
         if action.nargs == 0:
             if not isinstance(value, bool):
                 raise ValueError(f"is {value!r}; use true or false")
@@ -59,8 +68,13 @@ class Arguments:
 
     def parse(self, options: Mapping[str, Any]) -> argparse.Namespace:
         raise_errors(self.faults(options))
-        args: argparse.Namespace = self._parser.parse_args(self.command_line(options))
+        args = self.namespace(options)
         cli_args().validate_parsed_serve_args(args)
+        return args
+
+    def namespace(self, options: Mapping[str, Any]) -> argparse.Namespace:
+        """Of options whose faults have been looked for."""
+        args: argparse.Namespace = self._parser.parse_args(self.command_line(options))
         return args
 
     def faults(self, options: Mapping[str, Any]) -> list[Fault]:
@@ -81,13 +95,26 @@ class Arguments:
                 own = self._words(key, value)
                 _check_range(key, getattr(self._parser.parse_args(own), key, None))
                 words += own
-            except (ValueError, TypeError) as error:
+            except (ValueError, TypeError, VLLMValidationError) as error:
                 found.append(Fault(f"{_ENGINE_ARGS}.{key}", _brief(error)))
+        return found + self._joint_faults(words)
+
+    def _joint_faults(self, words: list[str]) -> list[Fault]:
         try:
             cli_args().validate_parsed_serve_args(self._parser.parse_args(words))
-        except (ValueError, TypeError) as error:
-            found.append(Fault(_ENGINE_ARGS, _brief(error)))
-        return found
+        except (ValueError, TypeError, VLLMValidationError) as error:
+            if getattr(error, "parameter", None) != "chat_template":
+                return [Fault(_ENGINE_ARGS, _brief(error))]
+            note = "there is no such file on this machine; correct it, unless the replicas have it"
+            return [Fault(f"{_ENGINE_ARGS}.chat_template", note, "warning")]
+        return []
+
+
+def _instead(key: str, names: Collection[str], elsewhere: Mapping[str, str]) -> str:
+    """Never names an option that belongs `elsewhere`, which would be refused in its turn."""
+    nearest = get_close_matches(key, {*names, *elsewhere}, n=1)
+    cure = elsewhere.get(nearest[0]) if nearest else None
+    return cure or suggest(key, sorted(set(names) - elsewhere.keys()))
 
 
 def _text(value: Any) -> str:
@@ -131,11 +158,14 @@ def _parser_name_faults(options: Mapping[str, Any]) -> Iterator[Fault]:
 
 def _speculative_faults(options: Mapping[str, Any]) -> list[Fault]:
     config, found = vllm.config.SpeculativeConfig, []
-    names = [field.name for field in dataclasses.fields(config)]
+    # vLLM fills in the configs of the two models and their ranks itself.
+    internal = re.compile(r"(target|draft)_(model|parallel)_config").fullmatch
+    names = [f.name for f in dataclasses.fields(config) if f.init and not internal(f.name)]
     for key, value in options.items():
         path = f"drafter.speculative_args.{key}"
         if key not in names:
-            found.append(Fault(path, f"vLLM has no such option; {suggest(key, names)}"))
+            cure = _instead(key, names, OWNED_SPECULATIVE_OPTIONS)
+            found.append(Fault(path, f"vLLM has no such option; {cure}"))
         elif key != "attention_backend":  # vLLM converts it first, and `hardware` checks it
             try:
                 _validate_field(config, key, value)

@@ -39,13 +39,47 @@ OWNED_OPTIONS = {
     "config": "copy that file's options into engine_args",
     "api_key": "Ray logs args, so put PACELINE_API_KEY or VLLM_API_KEY in the environment",
     "hf_token": "Ray logs args, so set HF_TOKEN in the environment instead",
-    **dict.fromkeys(("host", "port", "uds", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs"), _HTTP),
+    "uds": "Ray Serve does the listening, and only on a port; remove it",
+    **dict.fromkeys(("host", "port", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs"), _HTTP),
 }
 """Options of `vllm serve` that do not belong in `engine_args`, each with what to do instead."""
+
+_SPECULATIVE_ARGS = "set drafter.speculative_args.{} instead"
+RETIRED_OPTIONS = {
+    "speculative_model": "set drafter.model instead, and drafter.method to draft_model or another",
+    "speculative_method": "set drafter.method instead",
+    "num_speculative_tokens": "set drafter.num_speculative_tokens instead",
+    **{
+        old: _SPECULATIVE_ARGS.format(new)
+        for old, new in (
+            ("speculative_draft_tensor_parallel_size", "draft_tensor_parallel_size"),
+            ("spec_draft_tp", "draft_tensor_parallel_size"),
+            ("speculative_model_quantization", "quantization"),
+            ("speculative_max_model_len", "max_model_len"),
+            ("ngram_prompt_lookup_min", "prompt_lookup_min"),
+            ("ngram_prompt_lookup_max", "prompt_lookup_max"),
+        )
+    },
+    **dict.fromkeys(
+        (
+            "speculative_disable_by_batch_size",
+            "speculative_disable_mqa_scorer",
+            "spec_decoding_acceptance_method",
+            "typical_acceptance_sampler_posterior_threshold",
+            "typical_acceptance_sampler_posterior_alpha",
+            "disable_logprobs_during_spec_decoding",
+            "num_lookahead_slots",
+        ),
+        "vLLM no longer has it, and speculation is described under drafter; remove it",
+    ),
+}
+"""The flags for speculation that `vllm serve` once had, each with what to do instead."""
 
 OWNED_SPECULATIVE_OPTIONS = {
     **{key: f"set drafter.{key} instead" for key in ("method", "model", "num_speculative_tokens")},
     "num_speculative_tokens_per_batch_size": "the tuner sets K; limit it with autotune.lengths",
+    "disable_by_batch_size": "the tuner lowers K under load; remove it",
+    "tensor_parallel_size": "the drafter follows target.tensor_parallel_size; remove it",
 }
 
 
@@ -120,6 +154,16 @@ def paceline_options(spec: EngineSpec) -> dict[str, Any]:
             # Here it also becomes part of vLLM's key for compiled models.
             options[f"additional_config.{INT8_DRAFTS}"] = 1
     return options
+
+
+def hf_overrides(engine_args: Mapping[str, Any]) -> dict[str, Any]:
+    """Written as a mapping, as JSON or with dots. vLLM's parser reports a malformed one."""
+    try:
+        given = merge_dotted(engine_args).get("hf_overrides") or {}
+        given = json.loads(given) if isinstance(given, str) else given
+    except (ValueError, TypeError, AttributeError):
+        return {}
+    return given if isinstance(given, dict) else {}
 
 
 def merge_dotted(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -84,9 +84,9 @@ def check(
     offline: Offline = False,
 ) -> None:
     """Find every fault in a config, without a GPU, a cluster or the weights."""
-    from serve.cli.check import check_file, print_graphs
+    from serve.cli.check import as_served, check_file, print_graphs
 
-    print_graphs(check_file(config, offline))
+    print_graphs(as_served(check_file(config, offline), offline))
     say(f"{config} has no faults.")
 
 

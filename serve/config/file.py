@@ -23,11 +23,11 @@ from serve.config.routing import (
 from serve.config.schema_faults import dotted, mappings
 from serve.config.serve_document import MAX_MIB, head_variables, is_ray_llm, read_serve_document
 from serve.config.text_file import read_text
+from serve.config.totals import total_faults
 from serve.config.validation import read_args
 from serve.config.yaml_file import Place
 
 IMPORT_PATH = "serve.app:build"
-_MAX_REPLICAS = 100_000
 
 
 @dataclass(frozen=True)
@@ -147,6 +147,7 @@ def read_config_file(path: Path, load_ray: bool = True) -> ConfigFile:
         faults += map(file.locate, _deployment_faults(app, index, config))
         if config:
             file.apps.append(App.of(index, app, config))
+    faults += map(file.locate, total_faults([(a.index, a.document, a.config) for a in file.apps]))
     faults += map(file.locate, clashes(mappings(listed)))
     documents = {str(app.get("name", "default")): app for _, app in ours}
     for index, app in file.gateways:
@@ -199,8 +200,8 @@ def _deployment_faults(app: dict[str, Any], index: int, config: Config | None) -
                 yield replace(fault, key=dotted(path, "user_config", fault.key))
         elif name == "Drafter" and deployment.get("user_config") is not None:
             yield Fault(f"{path}.user_config", "Paceline reads its settings from args; remove it")
-        if type(count := deployment.get("num_replicas")) is int and not 0 <= count <= _MAX_REPLICAS:
-            yield Fault(f"{path}.num_replicas", f"is {count}; use 1 to {_MAX_REPLICAS}")
+        if type(count := deployment.get("num_replicas")) is int and count < 0:
+            yield Fault(f"{path}.num_replicas", f"is {count}; use 1 or more")
         given = deployment.get("ray_actor_options")
         if config and name in names and isinstance(given, dict):
             needed = actor_options(config.demands()[names.index(name)])

@@ -54,5 +54,6 @@ def value_faults(error: ValidationError) -> Iterator[Fault]:
         elif isinstance(item["input"], Mapping | list):
             message = text
         else:
-            message = f"is {item['input']!r:.60}; {text[:1].lower()}{text[1:]}"
+            start = text[:1] if text[:2].isupper() else text[:1].lower()
+            message = f"is {item['input']!r:.60}; {start}{text[1:]}"
         yield Fault(dotted(*item["loc"]), message)

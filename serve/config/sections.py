@@ -17,7 +17,7 @@ from pydantic import (
 
 from cluster.accelerators import accelerators, find_accelerator
 from drafting.errors import suggest
-from drafting.methods import METHODS, canonical_method
+from drafting.methods import METHODS, canonical_method, instead_of
 from drafting.step import MAX_K
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -97,7 +97,7 @@ class DrafterConfig(Section):
     """The drafter's checkpoint. `lookup`, `ngram` and native `mtp` have none."""
 
     num_speculative_tokens: Annotated[Length, Field(ge=1)] | None = None
-    """The largest K. Each method has a default."""
+    """The largest K. Each method has a default, which `with_fitting_k` suits to the drafter."""
 
     placement: Annotated[Literal["colocated", "separate"], BeforeValidator(_any_case)] = "colocated"
 
@@ -128,7 +128,7 @@ class DrafterConfig(Section):
     @classmethod
     def _known_method(cls, name: str) -> str:
         if canonical_method(name) not in METHODS:
-            raise ValueError(suggest(name, METHODS))
+            raise ValueError(instead_of(name))
         return canonical_method(name)
 
     @field_validator("accelerator")

@@ -1,18 +1,23 @@
 """Reads an application's `args`, and reports all that is wrong with them at once."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from drafting.engine.options import OWNED_OPTIONS, OWNED_SPECULATIVE_OPTIONS
+from drafting.engine.options import OWNED_OPTIONS, OWNED_SPECULATIVE_OPTIONS, RETIRED_OPTIONS
 from drafting.engine.support.pipeline import pipeline_conflicts
 from drafting.errors import Fault
 from drafting.methods import METHODS
 from serve.config import Config, DrafterConfig
 from serve.config.schema_faults import dotted, section_of, unknown_keys, value_faults
+from serve.config.totals import replica_faults
 
 _OPTION_MAPS = ("engine_args", "speculative_args")
+_NOT_OPTIONS = OWNED_OPTIONS | RETIRED_OPTIONS
+_SEPARATE_KEYS = ("replicas", "accelerator", "num_gpus", "engine_args", "overlap")
+
+_Section = TypeVar("_Section", bound=BaseModel)
 
 
 def fold_key(key: object) -> str:
@@ -71,8 +76,9 @@ def _drop(data: Any, location: tuple[int | str, ...]) -> bool:
 
 def _conflicts(config: Config, lost_drafter: bool) -> Iterator[Fault]:
     for key in config.target.engine_args:
-        if cure := OWNED_OPTIONS.get(key.partition(".")[0]):
+        if cure := _NOT_OPTIONS.get(key.partition(".")[0]):
             yield Fault(f"target.engine_args.{key}", cure)
+    yield from replica_faults(config)
     yield from pipeline_conflicts(config.engine_spec())
     if not (drafter := config.drafter):
         if not lost_drafter and config.autotune.model_dump(exclude={"enabled"}, exclude_none=True):
@@ -114,28 +120,29 @@ def _lookup_conflicts(config: Config, drafter: DrafterConfig) -> Iterator[Fault]
 
 def _placement_conflicts(config: Config, drafter: DrafterConfig) -> Iterator[Fault]:
     method, changed = METHODS[drafter.method], drafter.model_dump(exclude_defaults=True)
+    apart = [key for key in _SEPARATE_KEYS if key in changed]
     if drafter.placement == "colocated":
-        for key in changed.keys() & {
-            "replicas",
-            "accelerator",
-            "num_gpus",
-            "engine_args",
-            "overlap",
-        }:
-            yield Fault(f"drafter.{key}", "is for `placement: separate`; set that, or remove it")
+        can_part = method.can_be_separate and config.engine_spec().stages == 1
+        cure = "set that, or remove it" if can_part else "remove it"
+        for key in apart:
+            yield Fault(f"drafter.{key}", f"is for `placement: separate`; {cure}")
         return
     if not method.can_be_separate:
         reads = method.reads_hidden_states
         why = "reads the target's hidden states at every step" if reads else "has no model to place"
-        yield Fault("drafter.placement", f"is 'separate', but {method.title} {why}; use colocated")
-    elif drafter.speculative_args:
+        cure = "use colocated" + (f", and remove {', '.join(apart)}" if apart else "")
+        yield Fault("drafter.placement", f"is 'separate', but {method.title} {why}; {cure}")
+        return
+    if drafter.speculative_args:
         yield Fault(
-            "drafter.speculative_args", "is for colocated drafters; use drafter.engine_args"
+            "drafter.speculative_args",
+            "is for colocated drafters; remove it, and give any options of `vllm serve` for the "
+            "drafter in drafter.engine_args",
         )
     if "num_gpus" in changed and config.drafter_accelerator.is_cpu:
         yield Fault("drafter.num_gpus", "the drafter runs on the CPU; remove it")
     for key in drafter.engine_args:
-        if key.partition(".")[0] in OWNED_OPTIONS:
+        if key.partition(".")[0] in _NOT_OPTIONS:
             yield Fault(f"drafter.engine_args.{key}", "Paceline sets this for a drafter; remove it")
     for key in ("async_scheduling", "worker_cls"):
         if config.target.engine_args.get(key):
@@ -144,8 +151,14 @@ def _placement_conflicts(config: Config, drafter: DrafterConfig) -> Iterator[Fau
 
 def _without_owned_options(config: Config) -> Config:
     """They are reported already, and vLLM's parser would only report them again."""
-    args = config.target.engine_args
-    kept = {key: args[key] for key in args if key.partition(".")[0] not in OWNED_OPTIONS}
-    return config.model_copy(
-        update={"target": config.target.model_copy(update={"engine_args": kept})}
-    )
+
+    def without(section: _Section, name: str, owned: Mapping[str, str]) -> _Section:
+        given = getattr(section, name)
+        kept = {key: value for key, value in given.items() if key.partition(".")[0] not in owned}
+        return section if kept == given else section.model_copy(update={name: kept})
+
+    if drafter := config.drafter:
+        drafter = without(drafter, "engine_args", _NOT_OPTIONS)
+        drafter = without(drafter, "speculative_args", OWNED_SPECULATIVE_OPTIONS)
+    target = without(config.target, "engine_args", _NOT_OPTIONS)
+    return config.model_copy(update={"target": target, "drafter": drafter})

@@ -20,6 +20,7 @@ from drafting.fleet.messages import Replica, SelfTest
 from drafting.fleet.replica_state import ReplicaState
 from drafting.spec import EngineSpec
 from serve.config import Config
+from serve.config.default_k import with_fitting_k
 from serve.config.overrides import with_user_config
 from serve.deployments.control_loop import ControlLoop
 from serve.deployments.cpu_slots import claim_cpu_share
@@ -78,8 +79,9 @@ def _this_replica(engine: "Engine", test: SelfTest) -> Replica:
 @serve.ingress()
 class Target:
     async def __init__(self, config: Config, *_drafter: object) -> None:  # type: ignore[misc]
-        self._args = config
         with starting():
+            # The node that built the application may not have had the model's folder.
+            self._args = await asyncio.to_thread(with_fitting_k, config)
             await self._start(replica_user_config())
 
     async def _start(self, user_config: Any) -> None:

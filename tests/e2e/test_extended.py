@@ -1,5 +1,6 @@
 """A server for each test: too slow for every commit."""
 
+import shutil
 import time
 
 import psutil
@@ -14,6 +15,7 @@ from serve.bench.server import Server
 from serve.config.file import read_config_file
 from tests.servers import eventually, on_the_v2_runner, paceline, serving, write_config
 from tests.tiny import args_for
+from tests.unit.test_checks import edit
 
 pytestmark = pytest.mark.extended
 
@@ -120,3 +122,15 @@ def test_peers_come_in_groups_and_then_alone_as_memory_runs_short(models, tmp_pa
     assert up == [2, 2, 2, 2, 1, 1]
     assert [len(early.arms) for early in saved if not early.finished] == [2, 2, 3, 3, 4, 4]
     assert set(psutil.Process().children()) == others
+
+
+def test_a_default_k_beyond_the_block_is_not_what_plain_serve_runs(models, tmp_path_factory):
+    shelf = shutil.copytree(models, tmp_path_factory.mktemp("shelf") / "models")
+    edit(shelf / "dflash", block_size=5)
+    args = args_for(shelf, "dflash", max_model_len=256, max_num_seqs=4)
+    del args["drafter"]["num_speculative_tokens"]
+    with serving(shelf.parent, args, launcher="serve") as server:
+        server.complete("abab abab abab", 20)
+        status = server.status()
+        assert (status["max_k"], status["lengths"]) == (4, [0, 1, 3, 4])
+        assert status["replicas"][0]["self_tested"][-1] == 4

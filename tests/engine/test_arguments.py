@@ -7,30 +7,23 @@ import pytest
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
-from drafting.engine.arguments import Arguments
 from drafting.engine.drafter.options import drafter_options
 from drafting.engine.options import SCHEDULER, paceline_options
 from drafting.engine.process import option_faults
 from drafting.engine.versions import release
 from serve.cli.check import check_file
 from serve.cli.init import list_recipes
-from serve.config import preflight
 from serve.config.file import read_config_file
 from tests.engine.test_gpu_path import gpu_config
 from tests.servers import ROOT, paceline, write_config
 from tests.tiny import PAIRS, args_for
 
 
-@pytest.fixture(scope="module")
-def arguments():
-    return Arguments()
-
-
 @pytest.mark.parametrize(
     "path", [ROOT / "config.yaml", *list_recipes().values()], ids=lambda p: p.stem
 )
-def test_recipes_pass_the_offline_check_and_vllms_parser(path, arguments, monkeypatch):
-    monkeypatch.setattr(preflight, "option_faults", arguments.faults)  # the same, in this process
+@pytest.mark.usefixtures("vllm_here")
+def test_recipes_pass_the_offline_check_and_vllms_parser(path, arguments):
     config = check_file(path, offline=True).apps[0].config
     parsed = arguments.parse(paceline_options(config.engine_spec()))
     assert parsed.model == config.target.model

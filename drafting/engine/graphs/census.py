@@ -88,10 +88,11 @@ def graph_faults(spec: EngineSpec) -> Iterator[Fault]:
     # With another vocabulary vLLM takes its V1 runner, which has piecewise graphs for it.
     on_v2 = not drafter.speculative_args.get("use_heterogeneous_vocab")
     if on_v2 and not release().graphs_draft_models and take_census(spec):
+        can_part = spec.stages == 1 and not drafter.speculative_args
         yield Fault(
             "drafter.placement",
             "this vLLM runs a colocated draft model without graphs, so each of its passes waits "
-            f"for Python; install vLLM {NEWEST}, or set it to `separate`",
+            f"for Python; install vLLM {NEWEST}" + ", or set it to `separate`" * can_part,
             "warning",
         )
 

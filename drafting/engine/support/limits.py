@@ -55,7 +55,14 @@ def speculation_faults(spec: EngineSpec) -> Iterator[Fault]:
                 f"vLLM takes {mark!r} in this name to mean that method, whatever drafter.method "
                 "says; correct the method, or rename the folder",
             )
-    if drafter.method == "dspark" and spec.on_cpu and vllm.has_v1_runner:
+    ranks = drafter.speculative_args.get("draft_tensor_parallel_size")
+    is_on_v1 = spec.on_cpu and vllm.has_v1_runner
+    if drafter.method == "draft_model" and is_on_v1 and ranks == 1 != spec.tensor_parallel_size:
+        yield Fault(
+            "drafter.speculative_args.draft_tensor_parallel_size",
+            "on a CPU, vLLM runs a draft model only on all of the target's ranks; remove it",
+        )
+    if drafter.method == "dspark" and is_on_v1:
         yield warning("drafter.method", "DSpark needs vLLM's V2 model runner, and so a GPU")
     if spec.is_synthetic:
         key = "drafter.speculative_args.rejection_sample_method"

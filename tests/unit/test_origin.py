@@ -1,0 +1,97 @@
+"""Whether a head is known for what it is, and for the target that it was trained for."""
+
+import pytest
+
+from tests import shapes
+from tests.shapes import DFLASH, EAGLE3, LLAMA, MOE, QWEN, pair, speculator
+from tests.unit.test_checks import faults
+
+KIMI = shapes.multimodal(
+    "KimiK25ForConditionalGeneration",
+    "kimi_k25",
+    "kimi_k2",
+    architectures=["DeepseekV3ForCausalLM"],
+)
+COUNTS_ITS_TAPS = shapes.DSPARK | {"num_target_layers": 3}
+
+
+@pytest.fixture
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("pair")
+
+
+@pytest.mark.parametrize(
+    ("target", "method", "head", "told"),
+    [
+        (QWEN | {"num_hidden_layers": 36}, "dflash", DFLASH, "for 24 target layers, and the"),
+        (QWEN | {"num_hidden_layers": 20}, "dflash", DFLASH, "the target has 20"),
+        (QWEN, "dspark", COUNTS_ITS_TAPS | {"target_num_hidden_layers": 93}, "for 93 target"),
+        (MOE, "eagle3", speculator("/gone", "Qwen3ForCausalLM"), "for a Qwen3ForCausalLM"),
+        (QWEN, "eagle3", speculator("org/Llama-8B", "LlamaForCausalLM"), "for a LlamaForCausalLM"),
+        (QWEN, "mtp", shapes.ASSISTANT, "for a gemma4"),
+        (QWEN | {"hidden_size": 64, "vocab_size": 99}, "dflash", DFLASH, "hidden size"),
+        (QWEN, "mtp", shapes.MUSE, "set method: dflash"),
+    ],
+)
+def test_a_head_of_another_model_is_one_fault(root, target, method, head, told):
+    (fault,) = faults(pair(root, target, method, head))
+    assert fault.startswith("drafter.model: ")
+    assert told in fault
+
+
+@pytest.mark.parametrize(
+    ("target", "method", "head"),
+    [
+        (QWEN, "dflash", shapes.MUSE),
+        (QWEN, "dspark", COUNTS_ITS_TAPS),
+        (QWEN, "dspark", COUNTS_ITS_TAPS | {"target_num_hidden_layers": 24}),
+        (QWEN, "eagle3", speculator("/gone")),
+        (QWEN, "eagle3", speculator("org/Qwen3", "LlamaForCausalLM")),  # a trainer's placeholder
+        (KIMI, "eagle3", speculator("/gone", "DeepseekV3ForCausalLM")),
+        (shapes.GEMMA, "eagle3", speculator("/gone", "Gemma4ForCausalLM")),
+        (shapes.GEMMA, "mtp", shapes.ASSISTANT),
+        (QWEN, "eagle3", LLAMA | {"eagle_aux_hidden_state_layer_ids": [2, 12, 21]}),
+    ],
+)
+def test_a_head_passes_with_its_own_target(root, target, method, head):
+    args = pair(root, target, method, head)
+    assert faults(args) == faults(args, "warning") == []
+
+
+def test_a_verifier_that_can_be_read_is_compared_itself(root):
+    head = speculator(shapes.save(root / "verifier", QWEN), "Qwen3ForCausalLM")
+    assert faults(pair(root, QWEN, "eagle3", head)) == []
+    (fault,) = faults(pair(root, QWEN | {"num_hidden_layers": 64}, "eagle3", head))
+    assert "for 24 target layers, and the target has 64" in fault
+
+
+@pytest.mark.parametrize(
+    ("head", "told"),
+    [
+        (speculator("org/Qwen3-14B", "Qwen3ForCausalLM"), "another size"),
+        (EAGLE3 | {"eagle_aux_hidden_state_layer_ids": [2, 20, 37]}, "suit a target of 40"),
+    ],
+)
+def test_a_mere_sign_of_another_target_is_a_warning(root, head, told):
+    target = shapes.save(root / "Qwen3-32B", QWEN | {"num_hidden_layers": 64})
+    args = pair(root, QWEN, "eagle3", head, {"target.model": target})
+    assert faults(args) == []
+    assert told in faults(args, "warning")[0]
+
+
+@pytest.mark.parametrize(
+    ("head", "target", "method"),
+    [
+        (speculator("org/big", "Qwen3ForCausalLM"), "org/big", "eagle3"),
+        (DFLASH, "the model that it was trained for", "dflash"),
+        (shapes.ASSISTANT, "the model that it was trained for", "mtp"),
+    ],
+)
+def test_a_head_is_no_target(root, head, target, method):
+    (fault,) = faults(pair(root, head))
+    assert f"set target.model to {target}, and write `drafter: {{method: {method}, " in fault
+
+
+def test_a_target_with_a_drafter_inside_is_no_head(root):
+    inside = {"dspark_block_size": 5, "dspark_target_layer_ids": [21, 22, 23]}
+    assert faults(pair(root, shapes.DEEPSEEK | inside, "mtp")) == []

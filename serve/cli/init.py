@@ -1,5 +1,6 @@
 """`paceline init`."""
 
+import os
 import re
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from cluster.accelerators import accelerators, find_accelerator
 from drafting.errors import PacelineError, suggest
 from serve.cli.shared.output import complain, say
 from serve.config.from_vllm import convert
+
+_EXISTS = "exists; name another file, or pass --force"
 
 
 def _shipped(name: str) -> Path:
@@ -32,6 +35,7 @@ def init(
         accelerator = found.name
 
     if command is not None:
+        _require_room(path, command, force)
         text, notes = convert(command, accelerator)
         for note in notes:
             complain("warning", note)
@@ -44,10 +48,18 @@ def init(
         with path.open("w" if force else "x", encoding="utf-8") as file:
             file.write(text)
     except FileExistsError:
-        raise PacelineError(f"{path} exists; name another file, or pass --force") from None
+        raise PacelineError(f"{path} {_EXISTS}") from None
     except OSError as error:
         raise PacelineError(f"cannot write {path}: {error.strerror}; name another file") from None
     say(f"Wrote {path}. Serve it with `paceline run {path}`.")
+
+
+def _require_room(path: Path, command: str, force: bool) -> None:
+    """Before vLLM is loaded, which takes a while."""
+    if os.path.exists(path) and os.path.exists(command) and path.samefile(command):
+        raise PacelineError(f"{path} is the file to convert; name another to write")
+    if os.path.exists(path) and not force:
+        raise PacelineError(f"{path} {_EXISTS}")
 
 
 def _recipe(name: str) -> Path:

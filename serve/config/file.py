@@ -130,7 +130,11 @@ class ConfigFile:
 
 def read_config_file(path: Path, load_ray: bool = True) -> ConfigFile:
     """Without `load_ray` it is quick, and only what is Paceline's is checked."""
-    source = read_serve_document(read_text(path, MAX_MIB), Place(path))
+    return parse_config(read_text(path, MAX_MIB), path, load_ray)
+
+
+def parse_config(text: str, path: Path, load_ray: bool = True) -> ConfigFile:
+    source = read_serve_document(text, Place(path))
     document = source.value
     _refuse_foreign(document, path)
     lines, faults = key_lines(source.node, source.place)

@@ -52,6 +52,7 @@ def read_documents(text: str, place: Place, max_values: int = MAX_VALUES) -> lis
     except yaml.MarkedYAMLError as error:
         line = f", line {place.line(error.problem_mark)}" if error.problem_mark else ""
         cure = "check the indentation (spaces, not tabs) and the quotes"
+        cure += ", and replace its no-break spaces" * ("\xa0" in text)
         raise PacelineError(f"{place.path}{line}: {error.problem}; {cure}") from None
     except OversizeError as error:
         raise PacelineError(

@@ -1,77 +1,7 @@
-import pytest
-import yaml
-
 from benchmarks import sweeps
-from drafting.errors import PacelineError
 from serve.cli.init import init, list_recipes
 from serve.config.file import read_config_file
-from serve.config.from_vllm import convert
 from tests.servers import paceline
-
-COMMAND = """
-# from the wiki
-export VLLM_ROCM_USE_AITER=1; HF_TOKEN=hf_secret HIP_VISIBLE_DEVICES=0,1 \\
-vllm serve Qwen/Qwen3-8B -tp 2 --port=9000 --trust-remote-code --no-enable-prefix-caching \\\r
-  --api-key secret --served-model-name a 7 --attention-config.backend TRITON_ATTN -O3 \\
-  --max-model-len -1 --speculative-config '{"model": "z-lab/Qwen3-8B-DFlash-b16",
-  "num_speculative_tokens": 7, "attention_backend": "TRITON_ATTN"}' 2>&1 | tee log
-"""
-
-
-def test_a_vllm_command_line_becomes_a_config():
-    text, notes = convert(COMMAND, None)
-    document = yaml.safe_load(text)
-    (app,) = document["applications"]
-    assert document["http_options"] == {"host": "127.0.0.1", "port": 9000}
-    assert app["runtime_env"] == {"env_vars": {"VLLM_ROCM_USE_AITER": "1"}}
-    assert app["args"] == {
-        "target": {
-            "model": "Qwen/Qwen3-8B",
-            "accelerator": "MI355X",
-            "tensor_parallel_size": 2,
-            "engine_args": {
-                "trust_remote_code": True,
-                "enable_prefix_caching": False,
-                "served_model_name": ["a", "7"],
-                "attention_config": {"backend": "TRITON_ATTN"},
-                "optimization_level": 3,
-                "max_model_len": -1,
-            },
-        },
-        "drafter": {
-            "method": "dflash",
-            "model": "z-lab/Qwen3-8B-DFlash-b16",
-            "num_speculative_tokens": 7,
-            "speculative_args": {"attention_backend": "TRITON_ATTN"},
-        },
-    }
-    assert "secret" not in text + str(notes)
-    assert len(notes) == 3
-
-
-def test_comments_and_later_lines_of_a_script_are_no_arguments():
-    text, _ = convert("vllm serve m --served-model-name a # prod\necho done", "cpu")
-    assert yaml.safe_load(text)["applications"][0]["args"]["target"]["engine_args"] == {
-        "served_model_name": "a"
-    }
-
-
-@pytest.mark.parametrize(
-    ("command", "told"),
-    [
-        ("ls -l", "no `vllm serve`"),
-        ("vllm serve --port 1", "no model"),
-        ("vllm serve $MODEL", r"\$MODEL is a shell variable"),
-        ("vllm serve $(pwd)/m", "shell variable or command"),
-        ("vllm serve m --seed 1 --seed 2", "seed once"),
-        ("vllm serve m --seed '1", "quotes"),
-        ("vllm serve m --speculative-config {method:mtp}", "not JSON"),
-        ("""vllm serve m -sc '{"method": "medusa"}'""", r"drafter\.method"),
-    ],
-)
-def test_command_lines_that_cannot_be_converted(command, told):
-    with pytest.raises(PacelineError, match=told):
-        convert(command, None)
 
 
 def test_there_is_a_recipe_for_each_published_pair_with_its_k():

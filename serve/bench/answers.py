@@ -10,7 +10,7 @@ import httpx
 from drafting.errors import PacelineError
 from serve.http.client import require_success, unreachable
 
-_BAD_REQUEST, OVERLOADED = (400, 413, 422), (429, 503)
+_BAD_REQUEST, OVERLOADED = (400, 404, 413, 422), (429, 503)
 
 
 @dataclass(frozen=True)

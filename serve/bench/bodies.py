@@ -49,7 +49,7 @@ def _body(endpoint: Endpoint, request: Request, max_tokens: int, caps: bool) -> 
     if body.get("model") not in endpoint.models:
         body["model"] = endpoint.model
     limit = min(request.limit or max_tokens, max_tokens) if caps else request.limit or max_tokens
-    keys = [key for key in LIMITS if body.pop(key, None)]
+    keys = [key for key in LIMITS if body.pop(key, None) and key != "max_output_tokens"]
     keys = ["max_output_tokens"] if request.route == RESPONSES else keys or ["max_tokens"]
     body |= dict.fromkeys(keys, limit)
     if type(body.get("min_tokens")) is int:

@@ -62,8 +62,14 @@ def _calls(endpoint: Endpoint, turn: Turn, max_tokens: int, caps: bool) -> list[
 
 
 class _Sender:
-    def __init__(self, client: httpx.AsyncClient, turn: Turn, calls: list[Call]) -> None:
-        self._client, self._turn, self._calls = client, turn, calls
+    """Each request in flight has a client of its own. httpx searches a shared pool's connections
+    in a time that grows with their square, which at some hundreds would swamp the latency."""
+
+    def __init__(self, url: str, turn: Turn, calls: list[Call]) -> None:
+        self._turn, self._calls = turn, calls
+        self._options = client_options(url)
+        self._options["verify"] = httpx.create_ssl_context()  # slow to make, so shared
+        self.idle: list[httpx.AsyncClient] = []
         self._room = asyncio.Semaphore(MAX_STREAMS)
         self.started, self.late_seconds = time.perf_counter(), 0.0
         self.answers: list[Answer] = []
@@ -89,12 +95,15 @@ class _Sender:
             await asyncio.sleep(due - time.perf_counter())
             async with self._room:
                 self.late_seconds = max(self.late_seconds, time.perf_counter() - due)
+                client = self.idle.pop() if self.idle else httpx.AsyncClient(**self._options)
                 try:
-                    self.answers.append(await ask(self._client, self._calls[number], due))
+                    self.answers.append(await ask(client, self._calls[number], due))
                 except RefusedError as refusal:
                     if refusal.status in OVERLOADED and not arrivals:
                         raise  # the server does not take this many streams
                     self.refused.append((self._turn.requests[number], refusal))
+                finally:
+                    self.idle.append(client)
             free = time.perf_counter()
 
     def refusals(self) -> list[Refusals]:
@@ -112,7 +121,7 @@ async def measure(endpoint: Endpoint, turn: Turn, load: Load) -> Phase:
 async def _phase(client: httpx.AsyncClient, turn: Turn, calls: list[Call]) -> Phase:
     await asyncio.sleep(_COUNTS_SETTLE_SECONDS)
     before = await read_counters(client)
-    sender, k_over_time = _Sender(client, turn, calls), []
+    sender, k_over_time = _Sender(str(client.base_url), turn, calls), []
 
     async def sample_k() -> None:
         while before.is_paceline:
@@ -130,6 +139,8 @@ async def _phase(client: httpx.AsyncClient, turn: Turn, calls: list[Call]) -> Ph
         for task in (sampler, *jobs):
             task.cancel()
         await asyncio.gather(sampler, *jobs, return_exceptions=True)
+        for idle in sender.idle:
+            await idle.aclose()
     if not (answers := sender.answers):
         raise PacelineError(f"every request of a phase was refused. {sender.refusals()[0].first}")
 

@@ -1,10 +1,11 @@
 """What a benchmark sends, and when: by streams, at a rate, or as it was logged."""
 
+import heapq
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, islice
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain, islice
 
 from drafting.errors import PacelineError
 from serve.bench.bodies import Endpoint, requests
@@ -16,10 +17,12 @@ from serve.bench.turn import Turn
 __all__ = ["Endpoint", "Load", "Paced", "Replay", "Turn", "requests"]
 
 _MOST_TURNS_A_SESSION = 64
-"""On average over a phase, so that a file that is one session is not read to its end."""
+"""So many records for each session of a phase are searched for its turns."""
 MAX_PHASE_REQUESTS = 100_000
 _REPLAY_BYTES = 256 << 20
 """Of a log, in all repeats together."""
+_SORTED_MIB = 32
+_BYTES_A_RECORD, _BYTES_A_TOKEN = 1000, 6
 
 _Phase = tuple[str, Level, list[Request]]
 
@@ -68,21 +71,10 @@ class Load:
 
     def _phases(self, name: str, source: Iterator[Request]) -> Iterator[list[_Phase]]:
         """A stream takes a whole session, so a phase's size counts those."""
-        ahead = next(source)
+        ahead: list[Request] = []
+        sizes = [(level, max(self.requests, self.rounds * level)) for level in self.levels]
         while True:
-            phases: list[_Phase] = []
-            for level in self.levels:
-                size = max(self.requests, self.rounds * level)
-                sent: list[Request] = []
-                sessions: set[object] = set()
-                while len(sent) < size * _MOST_TURNS_A_SESSION:
-                    sessions.add(ahead.session or len(sent))
-                    if len(sessions) > size:
-                        break
-                    sent.append(ahead)
-                    ahead = next(source)
-                phases.append((name, level, sent))
-            yield phases
+            yield [(name, level, _take_sessions(size, ahead, source)) for level, size in sizes]
 
     def _arrivals(self, number: int, place: int, sent: list[Request]) -> list[float] | None:
         return None
@@ -136,21 +128,61 @@ class Replay(Load):
         room = _REPLAY_BYTES / self.repeats / len(self.workloads)
         while True:
             stretch: list[Request] = []
-            last, size, early, late = 0, 0, math.inf, -math.inf
-            for request in workload:
-                at = _logged_at(request)
-                span = (max(late, at) - min(early, at)) / self.speed
-                if span > self.seconds or len(stretch) == self.requests or size > room:
+            last, size = 0, 0
+            for request in _by_time(workload):
+                span = _logged_at(request) - _logged_at(stretch[0]) if stretch else 0
+                if span / self.speed > self.seconds or len(stretch) == self.requests or size > room:
                     self.cut.add(workload.name)
-                    yield sorted(stretch, key=_logged_at)
-                    last, stretch, size, early, late = len(stretch), [], 0, at, at
+                    yield stretch
+                    last, stretch, size = len(stretch), [], 0
                 stretch.append(request)
-                size, early, late = size + request.size, min(early, at), max(late, at)
+                size += request.lengths.tokens * _BYTES_A_TOKEN if request.lengths else request.size
             if 2 * len(stretch) >= last:  # a scrap would weigh as much as a whole stretch
-                yield sorted(stretch, key=_logged_at)  # logs are written as requests end
+                yield stretch
 
     def _arrivals(self, number: int, place: int, sent: list[Request]) -> list[float]:
         return [(_logged_at(request) - _logged_at(sent[0])) / self.speed for request in sent]
+
+
+def _take_sessions(count: int, ahead: list[Request], source: Iterator[Request]) -> list[Request]:
+    """Their turns may lie among those of other sessions, which are left in `ahead`."""
+    sent: list[Request] = []
+    others: list[Request] = []
+    chosen: set[object] = set()
+    waiting, in_sessions = iter(ahead), False
+    for request in islice(chain(waiting, source), count * _MOST_TURNS_A_SESSION):
+        if len(chosen) < count:
+            chosen.add(request.session or len(sent))
+            sent.append(request)
+        else:
+            (sent if request.session in chosen else others).append(request)
+        in_sessions = in_sessions or bool(request.session)
+        if len(chosen) == count and not in_sessions:
+            break
+    ahead[:] = [*others, *waiting]
+    return sent
+
+
+def _by_time(workload: Workload) -> Iterator[Request]:
+    """Logs are written as requests end, or session by session, so it reads ahead to sort them."""
+    ahead: list[tuple[float, int, Request]] = []
+    size, latest, sessions = 0, -math.inf, dict[str, float]()
+    for number, request in enumerate(workload):
+        if request.session in sessions and request.seconds is None and not request.unread_time:
+            request = replace(request, seconds=sessions[request.session])  # it follows at once
+        if (at := _logged_at(request)) < latest:
+            raise PacelineError(
+                f"{request.place}: this arrived before requests more than {_SORTED_MIB} MiB "
+                "above it; sort the file by its timestamps, oldest first"
+            )
+        sessions |= {request.session: at} if request.session else {}
+        heapq.heappush(ahead, (at, number, request))
+        size += request.size + _BYTES_A_RECORD
+        while size > _SORTED_MIB << 20:
+            latest, _, first = heapq.heappop(ahead)
+            size -= first.size + _BYTES_A_RECORD
+            yield first
+    yield from (request for *_, request in sorted(ahead))
 
 
 def _logged_at(request: Request) -> float:

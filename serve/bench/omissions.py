@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterable, Iterator
 
 from serve.bench.bodies import Endpoint
 from serve.bench.load import Load, Replay
+from serve.bench.prompts import KEPT_MIB
 from serve.bench.traffic.request import Request
 
 _SHOWN = 12
 
 
 def _listed(names: Iterable[str]) -> str:
-    found = [name[:48] for name in sorted(set(names))]
+    found = [repr(name[:48])[1:-1] for name in sorted(set(names))]
     return ", ".join(found[:_SHOWN]) + f" and {len(found) - _SHOWN} more" * (len(found) > _SHOWN)
 
 
@@ -33,6 +34,13 @@ def file_notes(load: Load) -> Iterator[str]:
     if ignored := [name for request in sent for name in request.ignored]:
         yield f"Ignored in the files: {_listed(ignored)}."
     for workload in load.workloads:
+        if workload.is_partly_used:
+            yield f"Only the first {KEPT_MIB} MiB of {workload.name} were used."
+        if workload.in_milliseconds and isinstance(load, Replay):
+            yield (
+                f"The times of {workload.name} were read as milliseconds, as in Mooncake's "
+                "traces. If they are seconds, divide --speed by 1,000."
+            )
         firsts = {why: place for place, why in reversed(workload.skipped.items())}
         for why, count in Counter(workload.skipped.values()).items():
             yield f"Skipped {count:,} of the records, which have {why}. The first: {firsts[why]}."

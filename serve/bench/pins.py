@@ -91,7 +91,7 @@ class Pins:
     def _restore(self, k: int | None) -> None:
         try:
             self._put(k)
-        except (PacelineError, KeyboardInterrupt) as error:
+        except (PacelineError, KeyboardInterrupt, asyncio.CancelledError) as error:
             with contextlib.suppress(PacelineError):
                 if self._status().pinned == k:  # as when no pin was ever allowed
                     return

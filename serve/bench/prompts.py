@@ -4,17 +4,22 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, count
+from functools import partial
+from itertools import chain, count, islice
 from pathlib import Path
 
 from drafting.errors import PacelineError
-from serve.bench.traffic.records import SUFFIXES, plain_name, read_records
+from serve.bench.traffic.conventions import counts_milliseconds, with_sessions
+from serve.bench.traffic.records import SUFFIXES, Record, plain_name, read_records
 from serve.bench.traffic.request import Messages, Request, Skipped
 from serve.bench.traffic.shapes import as_request, names_a_prompt
 
 __all__ = ["Messages", "Workload", "in_turns", "read_prompts", "read_workloads"]
 
 _SHIPPED = Path(__file__).parent / "workloads"
+_RECORDS_TO_JUDGE = 20
+KEPT_MIB = 64
+"""Of one file, after which its requests come round again."""
 
 
 class Workload:
@@ -28,12 +33,19 @@ class Workload:
                 shutil.copyfileobj(pipe, self._copy)
             self._copy.flush()
             self._source = Path(self._copy.name)
+        self.in_milliseconds = counts_milliseconds(islice(self._records(), _RECORDS_TO_JUDGE))
         self.first = next(iter(self))
+        self.is_partly_used = False
+
+    def _records(self) -> Iterator[Record]:
+        is_prompt = partial(names_a_prompt, prompt_key=self._prompt_key)
+        return read_records(self._source, str(self.path), is_prompt)
 
     def __iter__(self) -> Iterator[Request]:
-        key, found = self._prompt_key, None
-        for record in read_records(self._source, str(self.path), lambda c: names_a_prompt(c, key)):
-            if isinstance(request := as_request(record, key), Skipped):
+        found = None
+        for record in with_sessions(self._records()):
+            request = as_request(record, self._prompt_key, self.in_milliseconds)
+            if isinstance(request, Skipped):
                 self.skipped[record.place] = request.why
             else:
                 yield (found := request)
@@ -43,8 +55,19 @@ class Workload:
 
     def for_ever(self) -> Iterator[Request]:
         """Each time round, its sessions are new ones."""
-        for lap in count():
+        kept: list[Request] = []
+
+        def read() -> Iterator[Request]:
+            size = 0
             for request in self:
+                kept.append(request)
+                yield request
+                if (size := size + request.size) > KEPT_MIB << 20:
+                    self.is_partly_used = True
+                    return
+
+        for lap in count():
+            for request in kept if lap else read():
                 session = request.session and f"{self.name} {lap} {request.session}"
                 yield replace(request, session=session)
 

@@ -10,11 +10,13 @@ def verdict(results: Results) -> str:
     without = next((arm for arm in results.arms if arm.k == 0), None)
     if not peers:
         sentence = _alone(results)
-    elif without and len(peers) == 1:
-        sentence = _gain(results, peers[0] if without is ours else ours, without)
-    elif without and results.kind != "rivals":
+    elif results.kind != "rivals" and without:
         fixed = [arm for arm in results.arms if arm.k]
         sentence = _gain(results, _ranked(results, fixed)[0] if ours.k else ours, without)
+        if results.kind == "pins" and fixed and not ours.k:
+            sentence += _better_pin(ours, _ranked(results, fixed)[0], without)
+    elif without and [arm.k == 0 for arm in results.arms] in ([True, False], [False, True]):
+        sentence = _gain(results, peers[0] if without is ours else ours, without)
     else:
         sentence = _winner(results, without)
     return sentence + "".join(f"; {doubt}" for doubt in _doubts(results)) + "."
@@ -55,6 +57,14 @@ def _gain(results: Results, arm: Arm, without: Arm) -> str:
     return sentence
 
 
+def _better_pin(auto: Arm, best: Arm, without: Arm) -> str:
+    gain = ratio(best, without)
+    is_better = _side(gain) > 0 and _side(ratio(best, auto)) > 0
+    return (
+        f", while {best.name} is {_as_fast(gain, 'no speculation')}" if gain and is_better else ""
+    )
+
+
 def _winner(results: Results, without: Arm | None) -> str:
     best, *others = _ranked(results, results.arms)
     shared = [(arm, found) for arm in others if (found := ratio(best, arm))]
@@ -63,7 +73,7 @@ def _winner(results: Results, without: Arm | None) -> str:
     if _side(found) < 1:
         opening = f"Too close to call on this traffic: {best.name}"
     sentence = f"{opening} is {_as_fast(found, second.name)}"
-    gains = [gain for arm, gain in shared[1:] if arm is without]
+    gains = [gain for arm, gain in shared[1:] if arm is without and best.k != 0]
     return sentence + "".join(f", and {_as_fast(gain, 'no speculation')}" for gain in gains)
 
 

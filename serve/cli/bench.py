@@ -3,23 +3,22 @@
 import os
 import re
 import resource
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from types import FrameType
 
 from drafting.errors import PacelineError
 from drafting.step import MAX_K
 from serve.bench import arms, summary
 from serve.bench.choices import Choices, numbers, words
 from serve.bench.comparison import Comparison
+from serve.bench.interrupts import interruptible
 from serve.bench.peer_args import check_peer_args, read_peer_args
 from serve.bench.results import Results, read_results, write_results
 from serve.bench.tables import latency_table, results_table
 from serve.bench.verdict import verdict
-from serve.cli.check import check_file
+from serve.cli.check import as_served, check_file
 from serve.cli.shared.output import err, out, say
 from serve.config.file import App
 
@@ -39,9 +38,6 @@ def bench(
 ) -> None:
     _check_outputs({"--json": json, "--report": report}, [*map(Path, subjects), *choices.prompts])
     kind = _kind_of(subjects, peers)
-    for number in (signal.SIGTERM, signal.SIGHUP):  # as for Ctrl-C, so that the servers are ended
-        if signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, _interrupt)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each stream is a socket
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
@@ -50,12 +46,13 @@ def bench(
     else:
         tell = partial(err.print, soft_wrap=True)
         comparison = Comparison(choices.load(), partial(_save, path=json), tell)
-        if kind == "config":
-            results = _compare(list(map(Path, subjects)), peers, comparison)
-        elif peers.k:
-            results = comparison.of_pins(subjects[0], _pins(peers.k))
-        else:
-            results = comparison.of_endpoint(*subjects)
+        with interruptible():
+            if kind == "config":
+                results = _compare(list(map(Path, subjects)), peers, comparison)
+            elif peers.k:
+                results = comparison.of_pins(subjects[0], _pins(peers.k))
+            else:
+                results = comparison.of_endpoint(*subjects)
     _save(results, json)
 
     _print(results)
@@ -63,12 +60,6 @@ def bench(
         from serve.bench.report import render
 
         report.write_text(render(results), encoding="utf-8")
-
-
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    """While asyncio runs, its own handler cancels the requests in good order."""
-    handler = signal.getsignal(signal.SIGINT)
-    (handler if callable(handler) else signal.default_int_handler)(number, frame)
 
 
 def _check_outputs(outputs: dict[str, Path | None], inputs: list[Path]) -> None:
@@ -123,8 +114,9 @@ def _pins(text: str) -> list[int | None]:
 
 def _compare(paths: list[Path], peers: Peers, comparison: Comparison) -> Results:
     peer_args = read_peer_args(peers.args)
-    files = [check_file(path) for path in paths]
+    files = [as_served(check_file(path)) for path in paths]
     for path, file in zip(paths, files, strict=True):
+        file.refuse_ray_service("bench")
         if len(file.apps) > 1:
             raise PacelineError(
                 f"{path} has several applications, and an arm is one; start it, and give a "

@@ -284,6 +284,7 @@ def test_a_bench_that_ends_early_leaves_the_right_pin(server, ending):
             next(line for line in bench.stderr if line.startswith("Repeat 1"))
             if ending == "terminated":
                 bench.terminate()
+                bench.send_signal(signal.SIGHUP)
             else:  # one that comes just before the benchmark's own is lost
                 eventually(lambda: bench.poll() is not None or not server.pin(1), every=1.3)
             told = bench.stderr.read()

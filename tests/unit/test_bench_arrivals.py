@@ -56,6 +56,29 @@ def test_each_repeat_takes_a_long_logs_next_stretch(log, limit):
     assert "next stretch: 6 requests in all" in " ".join(file_notes(load))
 
 
+def test_a_log_that_is_grouped_by_session_is_sorted_before_it_is_cut(log, monkeypatch):
+    records = at([0, 400, 800, 10, 410, 810], "abcABC")
+    assert list(map(texts, log(*records).turns())) == ["aAbB", "cC", "aAbB"]
+    monkeypatch.setattr("serve.bench.load._SORTED_MIB", 0)
+    with pytest.raises(PacelineError, match=r"line 4: .*sort the file"):
+        log(*records).turns()
+
+
+def test_a_later_turn_needs_no_time_of_its_own(log):
+    later = {"session_id": "s", "prompt": "c", "delay": 5}
+    turn = log(*at([0]), at([7], "b")[0] | {"session_id": "s"}, later).turns()[0]
+    assert (turn.arrivals, turn.sessions()) == ([0, 7, 7], [[0], [1, 2]])
+
+
+def test_interleaved_sessions_stay_whole(log):
+    records = [{"session_id": s, "prompt": p} for s, p in zip("012012", "abcABC", strict=True)]
+    assert list(map(texts, log(*records, concurrency="1", requests=1).turns())) == [
+        "aA",
+        "bB",
+        "cC",
+    ]
+
+
 def test_a_log_that_loses_its_times_is_refused_before_anything_is_sent(log):
     with pytest.raises(PacelineError, match="line 2: there is no `timestamp`"):
         log(*at([0]), {"prompt": "b"}).turns()
@@ -182,8 +205,19 @@ GAIN = "1.50x as fast as no speculation (95% interval 1.27 to 1.77, 3 pairs)"
     [
         (
             "pins",
-            [("auto", None, FAST), ("K=3", 3, FASTER), ("K=0", 0, TEN)],
+            [("auto", None, FAST), ("K=3", 3, FAST), ("K=0", 0, TEN)],
             f"Speculation pays on this traffic: auto is {GAIN}.",
+        ),
+        (
+            "pins",
+            [("auto", None, [9, 10, 11]), ("K=3", 3, FAST), ("K=0", 0, TEN)],
+            r"Too close to call.*auto is 1.00x.*, while K=3 is 1.50x as fast as no speculation",
+        ),
+        ("rivals", [("a", 0, TEN), ("b", 0, FAST)], r"b wins.* as fast as a \([^)]*\).$"),
+        (
+            "rivals",
+            [("a", None, FAST), ("none", 0, TEN), ("vLLM", 0, FASTER)],
+            r"vLLM wins.* as fast as a \([^)]*\).$",
         ),
         (
             "pins",

@@ -67,11 +67,21 @@ def bodies(path, endpoint=VLLM, **choices):
         {"messages": [USER, ANSWER]},
         {"prompt": [USER]},
         [USER],
+        {"prompt": TEXT, "examples": ["a"], "data": [1], "payload": {"input": "b"}},
+        {"prompt": TEXT, "path": "src/app/messages", "created_at": "2020-01-01"},
+        {"prompt": TEXT, "url": "https://example.com/v1/docs"},
+        {"id": "0", "data": [TEXT, "Là.", "Et après?"]},
+        {"task_id": 2, "text": TEXT},
+        {"question": [[USER], [USER]]},
+        {"prompt": {"role": "prompter", "text": TEXT}},
+        {"custom_id": "a", "params": {"messages": [USER], "max_tokens": -1}},
+        {"messages": {}, "proxy_server_request": {"messages": [USER]}},
+        {"payload": [{"messages": [USER]}]},
     ],
 )
 def test_each_usual_record_is_one_prompt(write, record):
-    path = write(jsonl(record, record))
-    assert [request.body for request in read(path)] == [{"messages": [USER]}] * 2
+    found = [(r.route, r.body, r.seconds) for r in read(write(jsonl(record, record)))]
+    assert found == [("/v1/chat/completions", {"messages": [USER]}, None)] * 2
 
 
 def test_a_system_prompt_and_an_instructions_input_are_kept(write):
@@ -80,10 +90,12 @@ def test_a_system_prompt_and_an_instructions_input_are_kept(write):
         {"conversations": [{"from": "system", "value": "Be brief."}, *SHAREGPT["conversations"]]},
         {"system_prompt": "Be brief.", "question": TEXT},
         {"instruction": "Translate.", "input": "Bonjour"},
+        {"context": "A long text.", "input": "Who?"},
     )
     assert read_prompts(write(jsonl(*records))) == [
         *[[system, USER]] * 2,
         [{"role": "user", "content": "Translate.\n\nBonjour"}],
+        [{"role": "user", "content": "A long text.\n\nWho?"}],
     ]
 
 
@@ -95,6 +107,8 @@ def test_a_system_prompt_and_an_instructions_input_are_kept(write):
         ("p.json", json.dumps([TEXT] * 2)),
         ("p.json", json.dumps({"version": 1, "data": [SHAREGPT] * 2})),
         ("p.json", jsonl(SHAREGPT, SHAREGPT)),
+        ("p.json", jsonl(*[{"examples": ["a"], "prompt": TEXT}] * 2)),
+        ("p.json", jsonl(*[{"data": [TEXT, "Là."]}] * 2)),
         ("p.jsonl", (json.dumps(SHAREGPT, indent=1) + "\n") * 2),
         ("p.log", json.dumps([SHAREGPT] * 2, indent=1)),
         ("p.csv", f"topic,prompt\nsea,{CELL}\n\n,\nsky, {CELL},\n"),
@@ -153,7 +167,7 @@ def test_a_pipe_can_go_round_twice(tmp_path):
         ("p.json", "[]", "no prompts"),
         pytest.param("p.json", "[" * 100_000, "line 1: .*more than 200 deep", id="deep"),
         ("p.jsonl", jsonl({"prompt": 7}), "line 1: there is no prompt"),
-        ("p.jsonl", jsonl({"prompt": "a", "max_tokens": -1}), "line 1: max_tokens is -1"),
+        ("p.jsonl", jsonl({"prompt": "a", "max_tokens": 1.5}), "line 1: max_tokens is 1.5"),
         ("p.jsonl", jsonl({"input_length": 10**12}), "up to 10,000,000"),
         ("p.jsonl.gz", gzip.compress(jsonl(SHAREGPT).encode())[:-12], "cut short"),
         ("p.parquet", b"PAR1\x15\x04\x15\xe0\x00", "JSON Lines or CSV"),
@@ -198,6 +212,57 @@ def test_a_logged_body_goes_whole(write):
     added = {"stream": True, "stream_options": {"include_usage": True}}
     assert flat == sent | added | {"cache_salt": flat["cache_salt"]}
     assert wrapped == flat | {"own_option": 1}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"request": {"timestamp": 5, "session_id": "s", "messages": [USER], "max_tokens": 9}},
+        {"messages": [USER], "metadata": {"ts": 5, "session": "s"}, "max_output_tokens": 9},
+        {"messages": [USER], "startTime": 5, "session": "s", "model_parameters": {"max_tokens": 9}},
+        {
+            "request_created_at": "19700101T000005",
+            "request": {"headers": {"X-Session-Id": "s"}, "body": {"messages": [USER]}},
+            "response": {"usage": {"completion_tokens": 9}},
+        },
+    ],
+)
+def test_a_requests_time_session_and_limit_wherever_they_were_logged(write, record):
+    (request,) = read(path := write(jsonl(record)))
+    assert (request.seconds, request.session) == (5, "s")
+    (body,) = bodies(path)
+    assert body.keys() - {"stream", "stream_options", "cache_salt", "model", "messages"} == {
+        "max_tokens"
+    }
+    assert body["max_tokens"] == 9
+
+
+def test_a_body_goes_to_its_own_api(write):
+    records = (
+        {"input": "a", "instructions": "b"},
+        {"params": {"messages": [USER], "system": "b"}},
+        {"body": {"prompt": "a"}},
+        {"url": "https://host/openai/deployments/m/chat/completions?v=1", "prompt": "a"},
+    )
+    routes = [request.route.removeprefix("/v1/") for request in read(write(jsonl(*records)))]
+    assert routes == ["responses", "messages", "completions", "chat/completions"]
+
+
+def test_turns_that_name_their_parents_are_a_session(write):
+    links = enumerate([-1, -1, 0, 2])
+    trace = (
+        {"chat_id": n, "parent_chat_id": p, "timestamp": n, "input_length": 1} for n, p in links
+    )
+    found = [(request.session, request.seconds) for request in read(write(jsonl(*trace)))]
+    assert found == [("0", 0), ("1", 1), ("0", 2), ("0", 3)]
+
+
+def test_a_rate_goes_round_the_part_of_a_file_that_it_keeps(write, monkeypatch):
+    monkeypatch.setattr("serve.bench.prompts.KEPT_MIB", 1)
+    path = write(jsonl(*({"prompt": f"{n}" * 600_000} for n in range(3))))
+    load = Choices([path], rate="1", requests=5, repeats=1).load()
+    assert [messages[0]["content"][0] for messages in load.turns()[0].prompts] == list("01010")
+    assert "Only the first" in " ".join(file_notes(load))
 
 
 def test_a_tables_cells_become_a_bodys_values(write):
@@ -281,6 +346,9 @@ def test_other_times_are_not_guessed(written):
             "Timestamp,Model,Request tokens,Response tokens\n"
             "5,GPT-4,70,9\n6,GPT-4,3,0\n8,GPT-4,5,2",
         ),
+        ("s.csv", "timestamp,input_length,output_length\n0.5,70,9\n3.5,5,2"),
+        ("ms.csv", "timestamp,input_length,output_length\n500,70,9\n3500,5,2"),
+        ("d.csv", "timestamp,prompt_tokens,output_tokens\n20260101000059,70,9\n20260101000102,5,2"),
         (
             "m.jsonl",
             jsonl(

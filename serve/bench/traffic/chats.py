@@ -20,8 +20,13 @@ def as_messages(prompt: Any, first_turn: bool, whole: bool) -> tuple[Messages, s
     """
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}] * bool(prompt.strip()), None
+    if isinstance(prompt, dict):
+        prompt = [prompt]
     if not isinstance(prompt, list):
         return None
+    if prompt and isinstance(prompt[0], list):  # BFCL has a list of messages for each turn
+        found = as_messages(prompt[0], first_turn, whole)
+        return found and (found[0], LATER_TURNS if prompt[1:] else found[1])
     if not (messages := list(map(_message, prompt))) or None in messages:
         return None if messages else ([], None)
     chat = [message for message in messages if message]
@@ -39,6 +44,8 @@ def _message(turn: Any) -> dict[str, Any] | None:
     match turn:
         case str():
             return {"role": "user", "content": turn}
+        case {"role": "prompter", "text": str(text)}:  # OpenAssistant
+            return {"role": "user", "content": text}
         case {"role": str(role)}:
             return {**turn, "role": role.strip().lower()}
         case {"from": str(who)}:

@@ -7,32 +7,46 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+_BLANK: tuple[Any, ...] = (None, "", [], {})
+
 PROMPTS = (
     *("prompt", "messages", "turns", "conversations", "conversation", "question", "instruction"),
-    *("problem", "query", "input", "inputs"),
+    *("problem", "query", "input", "inputs", "text_input", "text"),
 )
-BODIES = ("body", "request", "request_body", "payload")
+BODIES = (
+    "body",
+    "request",
+    "request_body",
+    "payload",
+    "payloads",
+    "params",
+    "proxy_server_request",
+)
 ROUTE = ("url", "path", "endpoint", "route")
 SYSTEM = ("system", "system_prompt")
 SESSION = ("session_id", "x_session_id", "session", "conversation_id", "thread_id")
-TIME = (
+ARRIVAL = (
     *("timestamp", "timestamp_ms", "arrival_time", "arrival_time_ms", "arrived_at", "arrival"),
-    *("start_time", "created_at", "created", "ts", "time", "time_ms"),
+    *("ts", "time_ms", "request_created_at"),
 )
+DATE = ("start_time", "created_at", "created", "time")
+"""An arrival in a log, but something else in a data set."""
 # Those of Mooncake, Azure, BurstGPT, Vidur, OpenAI's `usage`, and vLLM's benchmarks.
 PROMPT_LENGTH = (
     *("input_length", "context_tokens", "request_tokens", "num_prefill_tokens", "prompt_tokens"),
-    *("input_tokens", "input_len", "prompt_len", "prompt_length"),
+    *("input_tokens", "input_len", "prompt_len", "prompt_length", "prompt_tokens_count"),
 )
 OUTPUT_LENGTH = (
     *("output_length", "generated_tokens", "response_tokens", "num_decode_tokens"),
-    *("completion_tokens", "output_tokens", "output_len"),
+    *("completion_tokens", "output_tokens", "output_len", "output_tokens_count"),
 )
 
 TEXT_OPTIONS = (
     *("model", "user", "cache_salt", "prompt_cache_key", "reasoning_effort", "suffix"),
     *("chat_template", "truncation_side", "instructions"),
 )
+WRAPPINGS = ("extra_body", "model_parameters")
+"""OpenAI's client and LiteLLM keep further options under these."""
 STRUCTURED_OPTIONS = ("tools", "documents", "thinking", "prediction", "speculation")
 OPTIONS = (
     *STRUCTURED_OPTIONS,
@@ -47,7 +61,7 @@ OPTIONS = (
     *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
     *("skip_special_tokens", "spaces_between_special_tokens", "truncate_prompt_tokens"),
     *("media_io_kwargs", "mm_processor_kwargs", "return_token_ids", "return_tokens_as_token_ids"),
-    *("vllm_xargs", "stream", "stream_options", "extra_body"),
+    *("vllm_xargs", "stream", "stream_options", *WRAPPINGS),
 )
 """With the above, what goes into a body from a record that holds other things too."""
 
@@ -72,8 +86,8 @@ class Fields:
 
     def __init__(self, record: Mapping[str, Any]) -> None:
         self.names = list(record)
-        self._blank = {fold(key) for key, value in record.items() if value in (None, "", [])}
-        self._left = {fold(k): (k, v) for k, v in record.items() if v not in (None, "", [])}
+        self._blank = {fold(key) for key, value in record.items() if value in _BLANK}
+        self._left = {fold(k): (k, v) for k, v in record.items() if v not in _BLANK}
 
     def find(self, names: Iterable[str]) -> str | None:
         return next((name for name in names if fold(name) in self._left), None)

@@ -42,7 +42,7 @@ def read_records(path: Path, name: str, is_prompt: Callable[[str], bool]) -> Ite
         head = text.read(_PIECE).lstrip("\ufeff")
     with opened(path, name) as text:
         if suffix in (*_JSON_LINES, ".json") or re.match(r'\s*(\[\s*)?\{\s*"', head):
-            prefix = _json_prefix(head, suffix)
+            prefix = _json_prefix(head, suffix, is_prompt)
             yield from _json_lines(text, name) if prefix is None else _json(text, name, prefix)
         elif header := _header(head, suffix, is_prompt):
             yield from _table(text, name, *header)
@@ -57,21 +57,30 @@ def read_records(path: Path, name: str, is_prompt: Callable[[str], bool]) -> Ite
                     yield Record(f"{name}, line {number}", line.strip(), len(line))
 
 
-def _json_prefix(head: str, suffix: str) -> str | None:
+def _json_prefix(head: str, suffix: str, is_prompt: Callable[[str], bool]) -> str | None:
     """Where the records lie, in ijson's terms. None if each is a line."""
     head = head.lstrip()
     if head.startswith("["):
         is_a_chat = suffix in _JSON_LINES and re.match(r'\[ *\{ *"(role|content)"', head)
         return None if is_a_chat else "item"
-    with suppress(ijson.JSONError, UnicodeError):
-        for prefix, event, _ in _events(head.encode(errors="replace")):
-            if (prefix, event) == ("", "end_map"):
-                break
-            if event == "start_array" and prefix.lower() in _LISTS:
-                return f"{prefix}.item"
+    if suffix not in _JSON_LINES and (key := _list_of_records(head, is_prompt)):
+        return f"{key}.item"
     first = head.partition("\n")[0].rstrip()
     is_spread = first == "{" or (suffix == ".json" and first.endswith((",", "[", "{")))
     return "" if is_spread else None
+
+
+def _list_of_records(head: str, is_prompt: Callable[[str], bool]) -> str | None:
+    """Its key, unless the object around it is itself one of the records."""
+    found, objects = None, 0
+    with suppress(ijson.JSONError, UnicodeError):
+        for prefix, event, value in _events(head.encode(errors="replace")):
+            objects += (prefix, event) == ("", "start_map")
+            if objects > 1 or ((prefix, event) == ("", "map_key") and is_prompt(value)):
+                return None
+            if event == "start_array" and prefix.lower() in _LISTS:
+                found = found or prefix
+    return found
 
 
 def _events(source: Any) -> Any:

@@ -26,7 +26,7 @@ class Request:
     route: str = CHAT
     place: str = ""
     size: int = 0
-    """About how many bytes its body has."""
+    """About how many bytes its record has."""
     seconds: float | None = None
     """When it arrived, on the file's own clock."""
     unread_time: str | None = None

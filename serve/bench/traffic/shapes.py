@@ -1,6 +1,5 @@
 """From a record of a prompt set, a request log or a trace, to its request."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +22,10 @@ from serve.bench.traffic.request import (
 from serve.bench.traffic.times import as_seconds
 
 _MAX_TOKENS = 10_000_000
-_FIRST_TURN_ONLY = ("turns", "conversations", "conversation")
+_FIRST_TURN_ONLY = ("turns", "conversations", "conversation", "data")
+_BODIES = frozenset(map(fold, names.BODIES))
+_NOTES = frozenset(map(fold, (*names.ARRIVAL, *names.SESSION)))
+_CURE = 'write {"prompt": "..."} or {"messages": [...]}, or name the key with --prompt-key'
 _BODY_ROUTES = {"messages": CHAT, "prompt": COMPLETIONS, "input": RESPONSES}
 _NO_PROMPT = Skipped("no prompt")
 
@@ -33,11 +35,11 @@ def names_a_prompt(heading: str, prompt_key: str | None) -> bool:
     return fold(heading) in map(fold, known)
 
 
-def as_request(record: Record, prompt_key: str | None) -> Request | Skipped:
+def as_request(record: Record, prompt_key: str | None, in_milliseconds: bool) -> Request | Skipped:
     """`prompt_key` names the prompt's field, in a file that has no usual name for it."""
     value = record.value
     outer, body = _unwrapped(value if isinstance(value, dict) else {prompt_key or "prompt": value})
-    fields = Fields(outer)
+    fields = Fields(_with_notes_of(body or {}, outer))
     try:
         found = _request(fields, body, prompt_key)
     except ValueError as error:
@@ -46,22 +48,18 @@ def as_request(record: Record, prompt_key: str | None) -> Request | Skipped:
         return found
 
     ignored, seconds, unread = set(found.ignored), None, None
-    if key := fields.find(names.TIME):
-        # Mooncake's traces are in milliseconds. Alibaba's, which add `chat_id`, are not.
-        is_mooncake = "hash_ids" in outer and "chat_id" not in outer
-        seconds = as_seconds(written := fields.take(key), is_mooncake or key.endswith("_ms"))
+    session = fields.take(*names.SESSION)
+    is_traffic = found.logged or found.lengths or session is not None
+    if key := fields.find([*names.ARRIVAL, *(names.DATE if is_traffic else ())]):
+        seconds = as_seconds(written := fields.take(key), in_milliseconds or key.endswith("_ms"))
         if seconds is None:
             ignored.add(f"{key} (neither a number nor ISO 8601)")
             unread = str(written) if key == "timestamp" else None
-    headers = fields.peek("headers")
-    session = fields.take(*names.SESSION)
-    for other in (found.body, headers, found.body.get("metadata"), fields.peek("metadata")):
-        if session is None and isinstance(other, dict):
-            session = Fields(other).take(*names.SESSION)
     return replace(
         found,
+        body={key: value for key, value in found.body.items() if fold(key) not in _NOTES},
         place=record.place,
-        size=6 * found.lengths.tokens if found.lengths else record.size,
+        size=record.size,
         seconds=seconds,
         unread_time=unread,
         session=None if session is None else str(session),
@@ -72,8 +70,12 @@ def as_request(record: Record, prompt_key: str | None) -> Request | Skipped:
 
 def _unwrapped(record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """What lies around a body, at any depth, and the body."""
+    has_prompt = record.get("prompt") or record.get("messages")
     for key, value in record.items():
-        if fold(key) in map(fold, names.BODIES) and isinstance(inner := decoded(value), dict):
+        if fold(key) not in _BODIES:
+            continue
+        inner = value[0] if isinstance(value, list) and len(value) == 1 else decoded(value)
+        if isinstance(inner, dict) and (inner.get("messages") or not has_prompt):
             around = {name: record[name] for name in record if name != key}
             if any(map(inner.get, _BODY_ROUTES)):
                 return around, inner
@@ -82,33 +84,58 @@ def _unwrapped(record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] |
     return record, None
 
 
+def _with_notes_of(body: dict[str, Any], outer: dict[str, Any]) -> dict[str, Any]:
+    """A log may keep a request's time, session and answer's length one level down."""
+    found: dict[str, Any] = {}
+    for inner in (body.get("metadata"), outer.get("metadata"), outer.get("headers"), body):
+        if isinstance(inner, dict):
+            found |= {key: value for key, value in inner.items() if fold(key) in _NOTES}
+    match outer:
+        case {"usage": {"completion_tokens": n}} | {
+            "response": {"usage": {"completion_tokens": n}}
+        }:
+            found["completion_tokens"] = n
+    return found | outer
+
+
 def _request(
     fields: Fields, body: dict[str, Any] | None, prompt_key: str | None
 ) -> Request | Skipped:
     address = str(fields.peek(*names.ROUTE)).partition("?")[0].rstrip("/")
     key = fields.find([prompt_key] if prompt_key else names.PROMPTS)
-    if route := next((r for r in ROUTES if address.endswith(r.removeprefix("/v1"))), None):
+    if not prompt_key and key == "text" and len(fields.names) == 1:
+        key = None  # as in a corpus, whose texts ask nothing
+    elif not prompt_key and not key and isinstance(fields.peek("data"), list):
+        key = "data"  # UltraChat's turns
+    if route := next((r for r in ROUTES if _is_address_of(r, address)), None):
         fields.take(*names.ROUTE)
         fields.take("method")
-    elif re.match(r"(https?://[^/]+)?/v1/", address) or (
-        address[:1] == "/" and not key and not body
+    elif address.startswith("/v1/") or (
+        "/v1/" in address if body else address[:1] == "/" and not key
     ):
         return Skipped("a route that generates nothing")
     if body is not None and not prompt_key:
         usual = next(usual for name, usual in _BODY_ROUTES.items() if body.get(name))
+        if usual == CHAT and "system" in body:
+            usual = MESSAGES
         return Request(_limited(fields, dict(body)), route or usual, logged=True)
 
     options = _options(fields)
+    if key == "input" and options.keys() & {"instructions", "max_output_tokens"}:
+        route = route or RESPONSES
     if key:
         return _prompted(fields, key, _limited(fields, options), route)
     if fields.find(names.PROMPT_LENGTH) and not prompt_key:
         return _traced(fields, options)
     if fields.has_blank([prompt_key] if prompt_key else [*names.PROMPTS, *names.PROMPT_LENGTH]):
         return _NO_PROMPT
-    raise ValueError(
-        f"there is no {prompt_key or 'prompt'} among its keys ({', '.join(fields.names)[:120]}); "
-        'write {"prompt": "..."} or {"messages": [...]}, or name the key with --prompt-key'
-    )
+    keys = ", ".join(fields.names)[:120]
+    raise ValueError(f"there is no {prompt_key or 'prompt'} among its keys ({keys}); {_CURE}")
+
+
+def _is_address_of(route: str, address: str) -> bool:
+    short = route.removeprefix("/v1")
+    return address.endswith(short if route == CHAT else route) or address in (short, short[1:])
 
 
 def _options(fields: Fields) -> dict[str, Any]:
@@ -136,12 +163,13 @@ def _count(key: str, written: Any) -> int:
 
 
 def _limited(fields: Fields, body: dict[str, Any]) -> dict[str, Any]:
-    """An answer's logged length stands in for a limit. `extra_body` is a client's wrapping."""
-    if isinstance(body.get("extra_body"), dict):
-        body |= body.pop("extra_body")
-    limits = {key: _count(key, body[key]) for key in LIMITS if body.get(key) is not None}
-    if not limits and (key := fields.find(names.OUTPUT_LENGTH)):
-        limits = {"max_tokens": _count(*fields.take_item(key))}
+    """An answer's logged length stands in for a limit. -1 is no limit."""
+    for key in names.WRAPPINGS:
+        if isinstance(body.get(key), dict):
+            body |= body.pop(key)
+    limits = {key: _count(key, body[key]) for key in LIMITS if body.get(key) not in (None, -1)}
+    if not limits and (name := fields.find(names.OUTPUT_LENGTH)):
+        limits = {"max_tokens": _count(*fields.take_item(name))}
     return {k: v for k, v in body.items() if k not in LIMITS} | {
         k: n for k, n in limits.items() if n
     }
@@ -159,11 +187,11 @@ def _prompted(
         prompt = decoded(prompt) if isinstance(decoded(prompt), list) else prompt
     elif key == "instruction" and (more := fields.take("input", "context")):  # Alpaca and Dolly
         prompt = f"{prompt}\n\n{more}"
+    elif isinstance(prompt, str) and key != "prompt" and isinstance(fields.peek("context"), str):
+        prompt = f"{fields.take('context')}\n\n{prompt}"  # LongBench and SQuAD
     whole = bool(body.get("continue_final_message")) or route == MESSAGES
     if (found := as_messages(prompt, key in _FIRST_TURN_ONLY, whole)) is None:
-        raise ValueError(
-            f"there is no prompt, since `{key}` is neither text nor a list of messages"
-        )
+        raise ValueError(f"there is no prompt, since `{key}` is not text or messages; {_CURE}")
     messages, left_out = found
     if not messages:
         return _NO_PROMPT

@@ -5,6 +5,7 @@ lost node's replicas off the free GPUs of the others.
 """
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
@@ -57,7 +58,9 @@ def choose_spot(
     """The one with the fewest siblings, unless that leaves another replica or a surge less room
     than packing would. `free` counts this kind's nodes by their free GPUs, and `claims` take this
     replica as placed."""
-    packed, wanted = tightest(spots), _still_wanted(claims)
+    if (packed := tightest(spots)) == min(spots):
+        return packed
+    wanted = _still_wanted(claims)
 
     def room_after(spot: Spot) -> list[int]:
         left = Counter(free)
@@ -66,9 +69,9 @@ def choose_spot(
         return [_pack(left, size, count) for size, count in wanted]
 
     def costs_nothing(spot: Spot) -> bool:
-        pairs = zip(room_after(spot), room_after(packed), strict=True)
-        return spot == packed or all(spread >= tight for spread, tight in pairs)
+        return spot == packed or all(map(operator.ge, room_after(spot), least))
 
+    least = room_after(packed)
     return next(filter(costs_nothing, sorted(spots)))
 
 

@@ -11,6 +11,8 @@ from serve.config.schema_faults import dotted, mappings
 MAX_DEVICES_A_REPLICA = 4096
 MAX_DEVICES = 32_768
 MAX_APPLICATIONS = 256
+_MAX_COMPARISONS = 8 * MAX_DEVICES
+"""Each replica is placed with regard to every application."""
 
 
 def _factors(config: Config) -> dict[str, int]:
@@ -30,7 +32,7 @@ def _product(factors: dict[str, int]) -> str:
 
 def _devices(config: Config) -> int:
     """At the most replicas. A share of a GPU, and an engine on a CPU, count as one."""
-    return sum(d.replicas * d.stages * math.ceil(d.devices) for d in config.demands())
+    return sum(max(0, d.replicas) * d.stages * math.ceil(d.devices) for d in config.demands())
 
 
 def replica_faults(config: Config) -> Iterator[Fault]:
@@ -49,7 +51,15 @@ def total_faults(apps: Sequence[tuple[int, Mapping[str, Any], Config]]) -> Itera
         limit = f"the file has {len(apps):,} applications, and the limit is {MAX_APPLICATIONS}"
         key = dotted("applications", apps[MAX_APPLICATIONS][0])
         yield Fault(key, f"{limit}; serve the rest on another cluster")
+        return
     totals = [0 if any(replica_faults(config)) else _devices(config) for *_, config in apps]
+    replicas = sum(max(0, demand.replicas) for *_, config in apps for demand in config.demands())
+    if sum(totals) <= MAX_DEVICES and replicas * len(apps) > _MAX_COMPARISONS:
+        yield Fault(
+            "applications",
+            f"they have {replicas:,} replicas in all, and for {len(apps)} applications the limit "
+            f"is {_MAX_COMPARISONS // len(apps):,}; serve some on another cluster",
+        )
     if sum(totals) > MAX_DEVICES:
         index, document, config = apps[totals.index(max(totals))]
         demand = max(config.demands(), key=lambda d: d.replicas * d.stages * math.ceil(d.devices))

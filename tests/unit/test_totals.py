@@ -44,6 +44,7 @@ SCALING = {"name": "Target", "autoscaling_config": {"max_replicas": 10**12}}
             "4,096",
         ),
         ([app(n, replicas=4096) for n in range(9)], "replicas", "32,768"),
+        ([app(n, replicas=512) for n in range(32)], "applications", "8,192"),
         ([app(n) for n in range(257)], None, "256"),
     ],
 )

@@ -1,8 +1,7 @@
 """Builds vLLM's configs of a target, its ranks and its drafter, which takes no weights."""
 
 import argparse
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +9,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
 
 from drafting.engine.cpu.preload import INSPECT_MODELS_HERE
-from drafting.engine.patches.apply import Patch
+from drafting.engine.patches.apply import Patch, override
 from drafting.engine.support.refusals import NO_HIDDEN_STATES, NO_MTP
 from drafting.engine.versions import SUPPORTED
 from drafting.spec import DEFAULT_TOKENS_A_STEP
@@ -19,15 +18,12 @@ _SERVER = UsageContext.OPENAI_API_SERVER
 
 
 def _on_a_gpu(batch_defaults: Any) -> Any:
-    def defaults(world_size: int) -> Any:
-        return {_SERVER: DEFAULT_TOKENS_A_STEP}, batch_defaults(world_size)[1]
-
-    return staticmethod(defaults)
+    """The CPU's default for the tokens of a step is too small for a GPU's batches."""
+    return lambda world_size: ({_SERVER: DEFAULT_TOKENS_A_STEP}, batch_defaults(world_size)[1])
 
 
 # Putting the parts together would fit them to this machine's platform, and not the replica's.
 PARTS_ONLY = Patch("vllm.engine.arg_utils:VllmConfig", SUPPORTED, lambda _: SimpleNamespace)
-GPU_BATCHES = Patch("vllm.engine.arg_utils:EngineArgs.get_batch_defaults", SUPPORTED, _on_a_gpu)
 NO_RETRIES = Patch(
     "vllm.transformers_utils.config:with_retry", SUPPORTED, lambda _: lambda call, *_, **__: call()
 )
@@ -39,20 +35,14 @@ NO_PROCESSORS = Patch(
 )
 
 
-@contextmanager
-def _patched(on_gpu: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        for patch in (INSPECT_MODELS_HERE, PARTS_ONLY, NO_RETRIES, NO_PROCESSORS):
-            stack.enter_context(patch.applied())
-        if on_gpu:
-            stack.enter_context(GPU_BATCHES.applied())
-        yield
-
-
 def build_configs(args: argparse.Namespace, on_gpu: bool) -> int:
     """The target's context. Raises what vLLM raises, also what it would only as the models load."""
     engine_args = EngineArgs.from_cli_args(args)
-    with _patched(on_gpu):
+    if on_gpu:
+        override(engine_args, "get_batch_defaults", _on_a_gpu)
+    with ExitStack() as stack:
+        for patch in (INSPECT_MODELS_HERE, PARTS_ONLY, NO_RETRIES, NO_PROCESSORS):
+            stack.enter_context(patch.applied())
         parts: Any = engine_args.create_engine_config(_SERVER)
         target, speculative = parts.model_config, parts.speculative_config
         model_class = target.registry.resolve_model_cls(target.architectures, target)[0]

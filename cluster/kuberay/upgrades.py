@@ -13,7 +13,7 @@ _COUNTS = ("replicas", "minReplicas", "maxReplicas")
 def upgrade_warnings(service: Service, previous: Mapping[str, Any] | None) -> Iterator[str]:
     """`previous` is the RayService that runs. Without it, any change is taken to be possible."""
     if previous is None:
-        yield from _of_changed_pods(service, "if this changes the image or anything else in a pod")
+        yield from _of_changed_pods(service, "if this changes the image or anything else in a pod,")
         return
     if (name := previous["metadata"]["name"]) != service.name:
         yield f"this makes a second service beside {name}; to replace that one, pass --name {name}"
@@ -22,7 +22,9 @@ def upgrade_warnings(service: Service, previous: Mapping[str, Any] | None) -> It
     # KubeRay appends groups to a running cluster, and then takes every group's counts too.
     kept = len(old["workerGroupSpecs"])
     if _without_counts(old, kept) != _without_counts(new, kept):
-        yield from _of_changed_pods(service, "this changes the image or something else in a pod")
+        yield from _of_changed_pods(
+            service, "this changes the image or something else in a pod, so"
+        )
     elif len(new["workerGroupSpecs"]) == kept:
         yield from _of_changed_counts(service, old, new)
 
@@ -42,13 +44,13 @@ def _of_changed_pods(service: Service, change: str) -> Iterator[str]:
     )
     if service.in_place:
         yield (
-            f"--in-place: {change}, KubeRay keeps the old pods and gives them the new config. To "
+            f"--in-place: {change} KubeRay keeps the old pods and gives them the new config. To "
             f"replace them, with an outage, apply it and run `{_kubectl(service)} delete "
             f"raycluster -l {MANAGED_LABEL}={service.name}`"
         )
     elif gpus:
         yield (
-            f"{change}, KubeRay starts a second cluster, which needs {gpus} that this manifest "
+            f"{change} KubeRay starts a second cluster, which needs {gpus} that this manifest "
             "does not hold, and waits for ever without them. Have them free, or pass --in-place; "
             "see docs/kubernetes.md"
         )

@@ -104,6 +104,7 @@ def render(path: Path, choices: Choices) -> str:
         *_outages(surge_plans, demands, choices),
         *(f"{line} Add --spare-nodes." for line in on_one_node(lay_out(demands, _nodes(groups)))),
         *_unsized(file),
+        *(() if choices.keys_secret else _shared_histories(file)),
         *upgrade_warnings(service, previous),
     ):
         complain("warning", warning)
@@ -149,6 +150,15 @@ def _outages(
             f"{app} has a lone replica, which goes down when only its args change; "
             f"pass --spare-nodes {spare}, or see docs/kubernetes.md"
         )
+
+
+def _shared_histories(file: ConfigFile) -> Iterator[str]:
+    for app in file.apps:
+        if (drafter := app.config.drafter) and drafter.lookup.history == "shared":
+            yield (
+                f"{app.name} has `history: shared`, so one client could learn another's answers; "
+                "unless all may, remove it"
+            )
 
 
 def _unsized(file: ConfigFile) -> Iterator[str]:

@@ -28,6 +28,7 @@ from serve.cli.shared.output import complain, out, say
 from serve.cli.shared.ray_logs import RayLogs
 from serve.config.file import ConfigFile
 from serve.http.client import answers
+from serve.http.keys import API_KEY, VLLM_KEY, Keys
 
 _RESTARTS = 3
 
@@ -193,5 +194,9 @@ def _print_welcome(file: ConfigFile, schema: ServeDeploySchema) -> None:
         body = shlex.quote(json.dumps({"model": model, "messages": [message]}))
         say(f"\nServing {model} at {address}/v1. Try:\n")
         say(f"  curl {address}/v1/chat/completions -H 'Content-Type: application/json' \\")
+        keys = Keys.read(os.environ | app.env_vars)
+        if keys.guard_every_route or keys.vllm:
+            key = f"${API_KEY}" if keys.api else "KEY" if keys.file else f"${VLLM_KEY}"
+            say(f'    -H "Authorization: Bearer {key}" \\')
         say(f"    -d {body}\n")
         say(f"Watch K with `paceline top {own}`. Ctrl-C stops it.")

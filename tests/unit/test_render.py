@@ -126,3 +126,9 @@ def test_text_stays_text_and_secrets_stay_out(rendered, tmp_path, monkeypatch):
 def test_what_kubernetes_would_refuse_is_refused(tmp_path, wrong):
     with pytest.raises(PacelineError, match=r"--name|--image|stays on one node"):
         render(write_config(tmp_path, {"target": TARGET}), replace(CHOICES, **wrong))
+
+
+@pytest.mark.parametrize(("secret", "warned"), [(None, True), ("tenants", False)])
+def test_a_history_that_all_clients_share_is_pointed_out(rendered, capsys, secret, warned):
+    rendered(ROOT / "config.yaml", keys_secret=secret)
+    assert ("`history: shared`" in capsys.readouterr().err) == warned

@@ -6,9 +6,12 @@ import sys
 
 import psutil
 import pytest
+from ray.serve.schema import ServeDeploySchema
 
 from drafting.environment import OWNER
-from tests.servers import HANG_SECONDS
+from serve.cli.run import _print_welcome
+from serve.config.file import read_config_file
+from tests.servers import HANG_SECONDS, ROOT
 
 REPLICA = """
 import contextlib, logging.config, sys, ray
@@ -74,3 +77,13 @@ def test_a_stubborn_orphan_ends_with_its_launcher_and_another_launchers_does_not
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 orphan.kill()
+
+
+@pytest.mark.parametrize("key", ["", "sesame"])
+def test_the_curl_to_try_names_a_key_only_where_one_is_needed(key, monkeypatch, capsys):
+    monkeypatch.setenv("PACELINE_API_KEY", key)
+    file = read_config_file(ROOT / "config.yaml")
+    _print_welcome(file, ServeDeploySchema.model_validate(file.document))
+    told = capsys.readouterr().out
+    assert ('-H "Authorization: Bearer $PACELINE_API_KEY" \\\n' in told) == bool(key)
+    assert "sesame" not in told

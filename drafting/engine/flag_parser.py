@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from difflib import get_close_matches
@@ -105,10 +105,10 @@ class FlagParser:
 
     def parse(self, words: list[str]) -> Given:
         actions: dict[str, argparse.Action] = dict(self._parser._option_string_actions)
-        # Only when written in full, so that they take no abbreviation from today's options.
-        for name in _OF_OTHER_RELEASES & {option_name(w.partition("=")[0]) for w in words}:
-            flag = "--" + name.replace("_", "-")
-            actions.setdefault(flag, _stand_in(flag))
+        for written in (word.partition("=")[0] for word in words if word.startswith("--")):
+            if name := _of_another_release(option_name(written), map(option_name, actions)):
+                action = _stand_in(name)
+                actions = dict.fromkeys(action.option_strings, action) | actions
         twin = _Twin(add_help=False)
         for flag, action in actions.items():
             twin.add_argument(flag, action=_Note, nargs="*", const=action, dest=argparse.SUPPRESS)
@@ -130,7 +130,8 @@ class FlagParser:
             count = int(bool(words) and words[0].lower() in TRUTH)  # as earlier releases allowed
             yield action.dest, getattr(state, action.dest) == (not count or TRUTH[words[0].lower()])
         elif words:
-            yield action.dest, [_plain_number(action, word) for word in words[:count]]
+            if (values := [_as_read(action, word) for word in words[:count]]) != [None]:
+                yield action.dest, list(map(str, values))
         elif action.nargs in ("?", "*"):
             yield action.dest, True
         else:
@@ -139,11 +140,21 @@ class FlagParser:
             yield "", words[count:]
 
 
-def _stand_in(flag: str) -> argparse.Action:
-    if option_name(flag) in OLD_SWITCHES:
-        return argparse.ArgumentParser().add_argument(flag, action="store_true")
-    is_single = option_name(flag) in OLD_OPTIONS and not flag.endswith(("sizes", "factors"))
-    return argparse.ArgumentParser().add_argument(flag, nargs=None if is_single else "*")
+def _of_another_release(written: str, todays: Iterable[str]) -> str | None:
+    """The option that it names or abbreviates. None takes an abbreviation from today's."""
+    if (name := written.removeprefix("no_")) in _OF_OTHER_RELEASES:
+        return name
+    longer = [name for name in _OF_OTHER_RELEASES if name.startswith(written)]
+    is_free = len(longer) == 1 and not any(name.startswith(written) for name in todays)
+    return longer[0] if is_free else None
+
+
+def _stand_in(name: str) -> argparse.Action:
+    parser, flag = argparse.ArgumentParser(), "--" + name.replace("_", "-")
+    if name in OLD_SWITCHES:
+        return parser.add_argument(flag, action=argparse.BooleanOptionalAction)
+    is_single = name in OLD_OPTIONS and not name.endswith(("sizes", "factors"))
+    return parser.add_argument(flag, nargs=None if is_single else "*")
 
 
 def _lowered(word: str) -> str:
@@ -152,12 +163,14 @@ def _lowered(word: str) -> str:
     return head.lower() + dot + rest + equals + value if word.startswith("--") else word
 
 
-def _plain_number(action: argparse.Action, word: str) -> str:
-    """`32k` and `.9` as vLLM reads them for this option."""
-    if callable(action.type) and word.lstrip("-.")[:1].isdigit():
+def _as_read(action: argparse.Action, word: str) -> str | None:
+    """`32k`, `.9` and `None` as vLLM reads them for this option."""
+    if callable(action.type) and (word == "None" or word.lstrip("-.")[:1].isdigit()):
         with suppress(ValueError, TypeError, argparse.ArgumentTypeError):
-            if type(number := action.type(word)) in (int, float):
-                return json.dumps(number)
+            if (value := action.type(word)) is None:
+                return None
+            if type(value) in (int, float):
+                return json.dumps(value)
     return word
 
 

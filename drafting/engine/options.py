@@ -7,6 +7,7 @@ from typing import Any
 
 from drafting.engine.graphs.options import add_graph_options
 from drafting.engine.rocm import rocm_options
+from drafting.engine.support.old_flags import GONE_SPECULATIVE, MOVED
 from drafting.engine.versions import release
 from drafting.spec import EngineSpec
 
@@ -44,43 +45,26 @@ OWNED_OPTIONS = {
 }
 """Options of `vllm serve` that do not belong in `engine_args`, each with what to do instead."""
 
-_SPECULATIVE_ARGS = "set drafter.speculative_args.{} instead"
-RETIRED_OPTIONS = {
-    "speculative_model": "set drafter.model instead, and drafter.method to draft_model or another",
-    "speculative_method": "set drafter.method instead",
-    "num_speculative_tokens": "set drafter.num_speculative_tokens instead",
-    **{
-        old: _SPECULATIVE_ARGS.format(new)
-        for old, new in (
-            ("speculative_draft_tensor_parallel_size", "draft_tensor_parallel_size"),
-            ("spec_draft_tp", "draft_tensor_parallel_size"),
-            ("speculative_model_quantization", "quantization"),
-            ("speculative_max_model_len", "max_model_len"),
-            ("ngram_prompt_lookup_min", "prompt_lookup_min"),
-            ("ngram_prompt_lookup_max", "prompt_lookup_max"),
-        )
-    },
-    **dict.fromkeys(
-        (
-            "speculative_disable_by_batch_size",
-            "speculative_disable_mqa_scorer",
-            "spec_decoding_acceptance_method",
-            "typical_acceptance_sampler_posterior_threshold",
-            "typical_acceptance_sampler_posterior_alpha",
-            "disable_logprobs_during_spec_decoding",
-            "num_lookahead_slots",
-        ),
-        "vLLM no longer has it, and speculation is described under drafter; remove it",
-    ),
-}
-"""The flags for speculation that `vllm serve` once had, each with what to do instead."""
-
 OWNED_SPECULATIVE_OPTIONS = {
     **{key: f"set drafter.{key} instead" for key in ("method", "model", "num_speculative_tokens")},
     "num_speculative_tokens_per_batch_size": "the tuner sets K; limit it with autotune.lengths",
     "disable_by_batch_size": "the tuner lowers K under load; remove it",
     "tensor_parallel_size": "the drafter follows target.tensor_parallel_size; remove it",
 }
+
+RETIRED_OPTIONS = {
+    **{
+        old: OWNED_SPECULATIVE_OPTIONS.get(key, f"set drafter.speculative_args.{key} instead")
+        for old, new in MOVED.items()
+        if "." not in old and (key := new.removeprefix("speculative_config.")) != new
+    },
+    "speculative_model": "set drafter.model instead, and drafter.method to draft_model or another",
+    **dict.fromkeys(
+        GONE_SPECULATIVE,
+        "vLLM no longer has it, and speculation is described under drafter; remove it",
+    ),
+}
+"""The flags for speculation that `vllm serve` once had, each with what to do instead."""
 
 
 def _vllm_method(spec: EngineSpec, method: str) -> str:

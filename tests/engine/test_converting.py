@@ -141,6 +141,7 @@ def test_command_lines_that_cannot_be_converted(command, told):
         ("m --enable-chunked-prefill False", {"enable_chunked_prefill": False}),
         ("m -cc.custom_ops+=all -cc '{\"mode\": 3}'",
          {"compilation_config": {"mode": 3, "custom_ops": ["all"]}}),
+        ("m --quantization None --tokenizer None", {"tokenizer": "None"}),
         ("m --middleware a.b --middleware c.d", {"middleware": ["a.b", "c.d"]}),
         ("m --chat-template '{{ messages }}'", {"chat_template": "{{ messages }}"}),
     ],
@@ -154,6 +155,7 @@ def test_options_are_read_as_vllm_reads_them(sound, words, expected):
     ("words", "expected"),
     [
         ("--swap-space 4 --device cuda --enable-reasoning --task generate", {}),
+        ("--disable-async-output --swap 4 --no-enable-lora-bias", {}),
         ("--task embed", {"runner": "pooling", "convert": "embed"}),
         ("--guided-decoding-backend xgrammar",
          {"structured_outputs_config": {"backend": "xgrammar"}}),
@@ -246,6 +248,7 @@ def test_a_file_of_options_lies_under_the_command_line(sound, tmp_path):
     [
         ("-tp 2 -pp 2", None, {"pipeline_parallel_size": 2}),
         ("-tp 8 -pp 2", 2, {}),
+        ("-pp 2 --nnodes $NODES", 2, {}),
         ("-tp 2 -pp 2 --distributed-executor-backend ray", 2, {}),
         ("-pp 2 --nnodes 2 --node-rank 0 --master-addr 127.0.0.1 --api-server-count 2", 2, {}),
     ],
@@ -264,6 +267,8 @@ def test_stages_that_spanned_nodes_still_do(sound, words, stages, engine_args):
          {"prompt_lookup_max": 4}),
         ("--speculative-model o/EAGLE3-m --speculative-disable-by-batch-size 8", "eagle3",
          "o/EAGLE3-m", None),
+        ("--speculative-model d --speculative-method eagle3 -spec-draft-tp 1", "eagle3", "d",
+         {"draft_tensor_parallel_size": 1}),
         ("--spec-model head", "dflash", "head", None),
         ("-sc.method deepseek_mtp", "mtp", None, None),
         ("-sc.method ngram_gpu -sc.disable_by_batch_size 4", "ngram", None, None),

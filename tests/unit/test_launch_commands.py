@@ -46,6 +46,11 @@ def converted(command):
         """export A=1; B=2; bash -c "C=3 vllm serve \\$A $B '{\\"a\\": 1}'" """,
         "cat <<E >/dev/null\nvllm serve isn't here\nE\ntrue && vllm serve m # --no\ntrue",
         "main() {\n local M=m\n if true; then A=1; vllm serve $M $A; fi\n}\nmain",
+        "N=1; go() { vllm serve m -tp $N; }; other() { N=3; }; N=2; go",
+        'function go {\n M=$1; shift; vllm serve $M "$@" "${@:2}"; }\nA=1 go m "a b" c',
+        'f()\n{ local N=2; { M=m; }; }\nN=1; B=2 f x; vllm serve $M $N ${1:-none} "$@"',
+        'set -- m --seed 1; A=(--x --y); bash -c "vllm serve $* ${A[*]}"',
+        'M=o/m; N=3; vllm serve $M ${M##*/} "$(basename "$M")" $((2 * N)) $(($N-1))',
     ],
 )
 def test_words_and_variables_are_those_that_bash_gives(script, tmp_path):
@@ -84,6 +89,9 @@ def test_words_and_variables_are_those_that_bash_gives(script, tmp_path):
         "docker run -e B=2 redis\ndocker run -it -e A=1 rocm/vllm\nvllm serve o/m -tp 2",
         "docker run -d --name c -e A=1 any sleep inf\ndocker exec -it c vllm serve o/m -tp 2",
         """ssh node 'tmux new -d "A=1 vllm serve o/m -tp 2"'""",
+        '[Service]\nEnvironment="A=1"\nExecStart=/opt/bin/vllm serve o/m \\\n -tp 2',
+        "FROM any\nENV A=1\nCMD vllm serve o/m -tp 2",
+        "never_called() { again; A=1 vllm serve o/m -tp 2; }; again() { again; }",
     ],
 )
 def test_the_forms_that_guides_print_all_mean_the_same(command):
@@ -125,6 +133,10 @@ def test_a_containers_paths_port_and_variables_become_the_hosts(tmp_path):
         ("HTTP_PROXY=http://me:secret@proxy vllm serve m", "HTTP_PROXY is left out"),
         ("export PATH=/opt:$PATH; vllm serve m", "PATH is left out"),
         ("docker run --env-file none vllm-openai m", "--env-file are left out: cannot read none"),
+        ("docker run -e no_proxy=$no_proxy vllm-openai m", "no_proxy is left out"),
+        ("VLLM_HOST_IP=$(hostname -i) vllm serve m", "each node has its own"),
+        ("docker run -v /p.py:/lib/site-packages/v/p.py vllm-openai m", "mount over /lib/site"),
+        ("EnvironmentFile=/etc/v\nExecStart=vllm serve m", "EnvironmentFile is left out"),
         ("source site.sh; vllm serve m", "sources site.sh"),
         ("vllm serve m --master-addr $HEAD", "master_addr is left out"),
         ("vllm serve m &\nvllm serve n", "only the first server"),
@@ -155,6 +167,15 @@ def test_what_is_left_out_is_told(command, told):
         ("M=$(touch ran); vllm serve $M", r"\$\(touch ran\) .* nothing is run"),
         ("vllm serve `touch ran`", "nothing is run"),
         ("vllm serve <model>", "<model> is a placeholder"),
+        ("vllm serve <modèle: 8B, say> --port 1", "<modèle: 8B, say> is a placeholder"),
+        ("vllm serve </path/to/it> --port 1", "</path/to/it> is a placeholder"),
+        ("vllm serve ... --seed 1", "is a placeholder"),
+        ("vllm serve {model}", "is a placeholder"),
+        ("vllm serve m --seed $((N + 1))", "only a shell can work out"),
+        ("vllm serve m \u2013seed 1", "retype its dashes"),
+        ("vllm serve o/m-speculator.eagle3", "named as a speculators checkpoint"),
+        ("config = LLMConfig()", "write its LLMConfig's keys as YAML"),
+        ("".join(f"f{n}() {{ f{n + 1}; f{n + 1}; }}\n" for n in range(40)), "too often"),
         ("N=1; if [ $X ]; then N=2; fi; vllm serve m -tp $N", r"\$N .* a condition"),
         ("N=1; [ $X ] && N=2; vllm serve m -tp $N", r"\$N .* a condition"),
         ("for N in 1 2; do vllm serve m -tp $N; done", r"\$N .* a loop"),
@@ -178,6 +199,39 @@ def test_what_only_a_shell_could_tell_is_refused_by_name(command, told, tmp_path
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "HFTOKEN=sesame MY_APIKEY=sesame DB_PASS=sesame U=https://sesame@host vllm serve m",
+        f"ANY=hf_{'sesame' * 6} vllm serve m --otlp-traces-endpoint grpc://me:sesame@host",
+        """vllm serve m --model-loader-extra-config '{"s3": [{"secret_access_key": "sesame"}]}'""",
+        "applications:\n- args: {llm_configs: [model_loading_config: {model_id: m}]}\n"
+        "  runtime_env: {working_dir: 'https://me:sesame@host/a.zip'}\n"
+        "- {name: b, import_path: 'b:b', runtime_env: {env_vars: {HF_TOKEN: sesame}}}",
+    ],
+)
+def test_no_secret_reaches_the_config_or_a_note(text):
+    config, notes = convert(text, None)
+    assert "sesame" not in config + str(notes)
+    assert "left out, since Ray logs configs" in str(notes)
+
+
+def test_no_secret_reaches_an_error():
+    with pytest.raises(PacelineError, match="nothing is run") as refusal:
+        convert("vllm serve $(curl https://me:sesame@host)", None)
+    assert "sesame" not in str(refusal.value)
+
+
+def test_what_only_resembles_a_secret_stays():
+    target, env, _, _ = converted(
+        "TIKTOKEN_CACHE=/t A_TOKEN_LIMIT=8 "
+        """vllm serve s3://anonymous@b/m --hf-overrides '{"eos_token": "e"}'"""
+    )
+    assert target["model"] == "s3://anonymous@b/m"
+    assert env == {"TIKTOKEN_CACHE": "/t", "A_TOKEN_LIMIT": "8"}
+    assert target["engine_args"] == {"hf_overrides": {"eos_token": "e"}}
+
+
 def test_a_setting_that_the_accelerator_lacks_is_told_with_its_line():
     command = "vllm serve m --attention-backend FLASHINFER"
     text, notes = convert(command, None)
@@ -192,6 +246,7 @@ def test_a_script_is_read_from_its_file_with_the_options_beside_it(tmp_path):
     (tmp_path / "job/start").write_bytes(b"#!/bin/sh\r\nvllm serve --config=o.yaml --seed 2\r\n")
     assert converted("job/start")[0]["engine_args"] == {"seed": 2, "max_num_seqs": 8}
     assert converted("job/o.yaml")[0]["engine_args"] == {"seed": 1, "max_num_seqs": 8}
+    assert converted("model: m\nseed: 4")[0]["engine_args"] == {"seed": 4}
     written = "S=3\ncat > o.yaml <<EOF\nseed: $S\nEOF\nvllm serve m --config ./o.yaml"
     assert converted(written)[0]["engine_args"] == {"seed": 3}
 

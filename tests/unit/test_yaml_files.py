@@ -123,15 +123,16 @@ def test_plan_seats_a_ray_service_as_it_does_its_config(capsys):
 
 
 def test_commands_that_would_deploy_a_ray_service_refuse_it(monkeypatch):
-    from serve.cli import rollout, run
+    from serve.cli import bench, rollout, run
 
     path = ROOT / "infra/rayservice.yaml"
-    for module in (rollout, run):  # the rest of the check asks the hub and vLLM
+    for module in (bench, rollout, run):  # the rest of the check asks the hub and vLLM
         monkeypatch.setattr(module, "check_file", lambda path, *_, **__: read_config_file(path))
     for command in (
         lambda: run.run(path, None, False),
         lambda: rollout.rollout(path, "127.0.0.1:1", True, False, True),
         lambda: render(path, Choices(*CHOICES)),
+        lambda: bench._compare([path], bench.Peers(None, (), False), None),
     ):
         with pytest.raises(PacelineError, match="is a RayService, which KubeRay"):
             command()

@@ -21,6 +21,7 @@ Parser = Callable[[list[str]], Given]
 
 TRUTH = {"true": True, "false": False}
 OPTION = re.compile(r"--?[A-Za-z]")
+_TYPESET = re.compile("[\u2010-\u201f]")
 _TEXTS = ("model", "name", "revision", "tokenizer", "chat_template", "api_key", "hf_token")
 """How the options end whose values may look like numbers or JSON, and are not."""
 _SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
@@ -63,7 +64,10 @@ def _of_words(words: list[str], parse: Parser) -> dict[str, Any]:
         _add(options, key, value if isinstance(value, bool) else _values(key, value))
     if len(loose) > 1 or (loose and options.setdefault("model", loose[0]) != loose[0]):
         extra = loose["model" not in options]
-        raise PacelineError(f"{extra!r} belongs to no option; remove it, or check the quotes")
+        cure = "remove it, or check the quotes"
+        if _TYPESET.search("".join(loose)):
+            cure = "retype its dashes and quotes, which a page has typeset"
+        raise PacelineError(f"{extra!r} belongs to no option; {cure}")
     return _merged(options | ({"model": _value("model", loose[0])} if loose else {}))
 
 
@@ -95,7 +99,7 @@ def _add(options: dict[str, Any], key: str, value: Any) -> None:
     elif key == "middleware":  # the one option that adds up
         options[key] = [*(before if isinstance(before, list) else [before]), value]
     else:
-        raise PacelineError(f"give {key} once; it has two values")
+        raise PacelineError(f"give {key} once; it has two values, and vLLM takes the last")
 
 
 def _merged(options: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,9 @@ _SPECULATIVE, _PASSES = "speculative_config", "compilation_config.pass_config"
 
 MOVED: dict[str, str] = {
     "speculative_model": f"{_SPECULATIVE}.model",
+    "speculative_method": f"{_SPECULATIVE}.method",
     "num_speculative_tokens": f"{_SPECULATIVE}.num_speculative_tokens",
+    "spec_draft_tp": f"{_SPECULATIVE}.draft_tensor_parallel_size",
     "speculative_draft_tensor_parallel_size": f"{_SPECULATIVE}.draft_tensor_parallel_size",
     "speculative_max_model_len": f"{_SPECULATIVE}.max_model_len",
     "speculative_model_quantization": f"{_SPECULATIVE}.quantization",
@@ -55,22 +57,31 @@ _REWRITTEN: dict[str, Callable[[Any], dict[str, Any]]] = {
     "compilation_config.full_cuda_graph": _switch("compilation_config.cudagraph_mode", "FULL"),
 }
 
+_GONE_SPECULATIVE_SWITCHES = (
+    "speculative_disable_mqa_scorer",
+    "disable_logprobs_during_spec_decoding",
+)
+GONE_SPECULATIVE = (
+    *_GONE_SPECULATIVE_SWITCHES,
+    *("speculative_disable_by_batch_size", "spec_decoding_acceptance_method"),
+    *(f"typical_acceptance_sampler_posterior_{key}" for key in ("threshold", "alpha")),
+    "num_lookahead_slots",
+)
 _GONE_SWITCHES = (
     *("disable_log_requests", "enable_reasoning", "use_v2_block_manager", "calculate_kv_scales"),
     *("disable_frontend_multiprocessing", "disable_async_output_proc", "worker_use_ray"),
-    *("engine_use_ray", "multi_step_stream_outputs", "speculative_disable_mqa_scorer"),
-    *("disable_logprobs_during_spec_decoding", "guided_decoding_disable_fallback"),
+    *("engine_use_ray", "multi_step_stream_outputs", "guided_decoding_disable_fallback"),
+    *("enable_lora_bias", "enable_prompt_adapter"),
 )
 _GONE = (
     *_GONE_SWITCHES,
+    *GONE_SPECULATIVE,
     *("device", "swap_space", "max_seq_len_to_capture", "max_context_len_to_capture"),
-    *("num_scheduler_steps", "num_lookahead_slots", "scheduler_delay_factor", "preemption_mode"),
+    *("num_scheduler_steps", "scheduler_delay_factor", "preemption_mode"),
     *("max_num_partial_prefills", "max_long_partial_prefills", "quantization_param_path"),
     *("tokenizer_pool_size", "tokenizer_pool_type", "tokenizer_pool_extra_config"),
     *("lora_extra_vocab_size", "long_lora_scaling_factors", "logits_processor_pattern"),
-    *("speculative_disable_by_batch_size", "spec_decoding_acceptance_method"),
-    "typical_acceptance_sampler_posterior_threshold",
-    "typical_acceptance_sampler_posterior_alpha",
+    *("max_prompt_adapters", "max_prompt_adapter_token"),
     *(f"{_SPECULATIVE}.disable_{key}" for key in ("by_batch_size", "logprobs", "mqa_scorer")),
     *(f"{_SPECULATIVE}.posterior_{key}" for key in ("threshold", "alpha")),
     *(f"{_SPECULATIVE}.{key}" for key in ("acceptance_method", "speculative_token_tree")),
@@ -80,6 +91,7 @@ _GONE = (
 OLD_OPTIONS = tuple(key for key in (*MOVED, *_REWRITTEN, *_GONE) if "." not in key)
 OLD_SWITCHES = (
     *_GONE_SWITCHES,
+    *_GONE_SPECULATIVE_SWITCHES,
     *("disable_mm_preprocessor_cache", "enable_multimodal_encoder_data_parallel"),
     *("guided_decoding_disable_any_whitespace", "eplb_log_balancedness"),
 )
@@ -95,7 +107,7 @@ def modern_words(words: list[str]) -> list[str]:
         elif word == "-O" and following.startswith("{"):
             word = "-cc"
         elif word == "-spec-draft-tp":
-            word = "--speculative-draft-tensor-parallel-size"
+            word = f"-{word}"
         modern.append(word)
     return modern
 

@@ -13,6 +13,7 @@ from serve.config.from_vllm.application import REFUSED
 from serve.config.from_vllm.from_command import from_command
 from serve.config.from_vllm.from_ray_llm import as_serve_config, from_ray_llm
 from serve.config.from_vllm.launch import Launch, find_launch
+from serve.config.from_vllm.secrets import redacted, without_secrets
 from serve.config.preflight import drafting_faults
 from serve.config.serve_document import MAX_MIB, read_serve_document
 from serve.config.text_file import read_text
@@ -29,11 +30,11 @@ def convert(command: str, accelerator: str | None) -> tuple[str, list[str]]:
     """
     notes: list[str] = []
     try:
-        document = _convert(command, accelerator, notes)
+        document = without_secrets(_convert(command, accelerator, notes), notes)
     except PacelineError as error:
-        raise PacelineError(f"--from-vllm: {error}") from None
+        raise PacelineError(redacted(f"--from-vllm: {error}")) from None
     text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
-    return text, [*dict.fromkeys([*notes, *_refusals(text)])]
+    return text, [*dict.fromkeys(map(redacted, [*notes, *_refusals(text)]))]
 
 
 def _refusals(text: str) -> list[str]:
@@ -61,8 +62,8 @@ def _convert(command: str, accelerator: str | None, notes: list[str]) -> dict[st
         if source.ray_service:
             notes.append("only serveConfigV2 is converted; `paceline render` prints a RayService")
         return from_ray_llm(document, folder, accelerator, notes)
-    if is_file and isinstance(source.value, dict) and "model" in source.value:
-        launch = Launch(["--config", command], {}, None, {command: text}, [])
+    if isinstance(source.value, dict) and "model" in source.value:
+        launch = Launch(["--config", name], {}, None, {name: text}, [])
         return from_command(launch, folder, accelerator, notes)
     if IMPORT_PATH in text:
         raise PacelineError(f"{name} is Paceline's already; give it to `paceline check`")

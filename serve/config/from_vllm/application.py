@@ -1,6 +1,7 @@
 """From one server's options to the `args` of an application."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +13,11 @@ from serve.config.from_vllm.launch import EXAMPLE
 from serve.config.from_vllm.servers import Server
 from serve.config.validation import read_args
 
+UNKNOWN = "unknown"
+"""Stands for a shell variable in an option that is left out."""
 REFUSED = "`paceline check` refuses this here: "
 _GPUS_A_NODE = 8
+_PLACEHOLDER = re.compile(r"\.{3}|…|[<\[{].*[>\]}]")
 
 
 def application_args(
@@ -24,6 +28,8 @@ def application_args(
     if not isinstance(options.get("model"), str) or not options["model"]:
         raise PacelineError(f"no model comes right after `vllm serve`; {EXAMPLE}")
     refuse_quoted_variable(options["model"])
+    if _PLACEHOLDER.fullmatch(options["model"]):
+        raise PacelineError(f"{options['model']} is a placeholder; write the model's name or path")
     if options.pop("headless", False):
         raise PacelineError("--headless starts no server; give the command of the first node")
     for key in [key for key in flags.SECRET_OPTIONS if key in options]:
@@ -62,6 +68,7 @@ def _take_layout(options: dict[str, Any], notes: list[str]) -> dict[str, Any]:
             *map(options.get, ("pipeline_parallel_size", "data_parallel_size", "nnodes")),
         )
     )
+    nodes += options.get("nnodes") == UNKNOWN  # nobody passes a variable that is always 1
     on_ray = options.get("distributed_executor_backend") == "ray"
     spans_nodes = stages > 1 and (on_ray or nodes > 1 or ranks * stages > _GPUS_A_NODE)
     if spans_nodes:

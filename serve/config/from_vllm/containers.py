@@ -123,5 +123,7 @@ def _mount(container: Container, source: str, inner: str) -> None:
     if source.startswith("."):
         source = os.path.abspath(source)
     is_path = source.startswith(("/", "~")) or why_unknown(source)  # and not a volume's name
+    if "-packages/" in inner:
+        container.notes.append(f"the mount over {inner} is left out; build it into your image")
     if is_path and inner.strip("/"):
         container.mounts[inner.rstrip("/")] = os.path.expanduser(source).rstrip("/")

@@ -77,7 +77,13 @@ def _with_speculator(
     """vLLM serves a speculators checkpoint as the drafter of the verifier that it names."""
     model = options["model"]
     if not (checkpoint := checkpoint_of(model, options.get("revision"))):
-        if "method" not in given or "speculator" in model.lower():
+        if "speculator" in model.lower().rstrip("/").rpartition("/")[2]:
+            raise PacelineError(
+                f"{model} is named as a speculators checkpoint, and its config.json, which names "
+                "the target, cannot be read from here; serve that target, and give it as the "
+                "`model` of --speculative-config"
+            )
+        if "method" not in given:
             notes.append(
                 f"{model} cannot be read from here, and is taken for the target. If it is a "
                 "speculators checkpoint, make it the drafter of its verifier"

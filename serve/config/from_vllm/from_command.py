@@ -9,7 +9,7 @@ from drafting.engine.support import flags
 from drafting.engine.support.command_line import OPTION, option_name
 from drafting.errors import PacelineError
 from serve.config.file import IMPORT_PATH
-from serve.config.from_vllm.application import application_args
+from serve.config.from_vllm.application import UNKNOWN, application_args
 from serve.config.from_vllm.containers import Container
 from serve.config.from_vllm.environment import kept_variables
 from serve.config.from_vllm.launch import Launch
@@ -64,7 +64,7 @@ def _without_needless_values(words: list[str]) -> list[str]:
         elif (room := room - 1) < 0:
             kept.append(word)
         if kept and name in flags.RAYS_OPTIONS and why_unknown(kept[-1]):
-            kept[-1] = f"{flag}=unknown" if OPTION.match(word) else "unknown"
+            kept[-1] = f"{flag}={UNKNOWN}" if OPTION.match(word) else UNKNOWN
     return kept
 
 

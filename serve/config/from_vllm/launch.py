@@ -18,6 +18,7 @@ _MODEL = re.compile(r"serve$|--|[\w/][\w.-]*/[\w./-]+$")  # or an option
 _ENGINE_VARIABLES = ("VLLM_", "NCCL_", "HSA_", "AITER_", "PYTORCH_", "SAFETENSORS_")
 _FOR_GPUS = re.compile(r"vllm|rocm|torch|cuda|\0")  # or an image that is unknown
 _MAX_NESTING = 4
+_UNIT_OR_DOCKERFILE = re.compile(r"(?m)^[ \t]*(?:ExecStart=|(Environment=|ENV (?=\w+=)))")
 
 
 @dataclass(frozen=True)
@@ -95,11 +96,16 @@ class _Search:
 
 
 def find_launch(text: str) -> Launch:
+    text = _UNIT_OR_DOCKERFILE.sub(lambda key: "export " * bool(key[1]), text)
+    unread = re.findall(r"(?m)^[ \t]*(EnvironmentFile(?==)|ENV \w+(?= ))", text)
+    notes = [f"{key} is left out; write each variable as `export NAME=VALUE`" for key in unread]
     try:
-        launches = _Search(text).in_text(text, {}, None, 0)
+        launches = _Search(text, notes=notes).in_text(text, {}, None, 0)
         first, second = next(launches, None), next(launches, None)
     except RecursionError:
         raise PacelineError("its quotes and brackets are nested too deeply; simplify it") from None
+    if not first and "LLMConfig" in text:
+        raise PacelineError("this is Python, which is not run; write its LLMConfig's keys as YAML")
     if not first:
         raise PacelineError(f"there is no `vllm serve` in it; {EXAMPLE}")
     if second:

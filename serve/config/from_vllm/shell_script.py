@@ -14,6 +14,7 @@ _KEYWORDS = (*_OPENING, *_CLOSING, "then", "elif", "else", "do", "{", "}", "!")
 _DECLARING = ("export", "declare", "typeset", "local", "readonly")
 _TESTS = ("[", "[[", "test", "grep", "command")
 _MAX_WORDS = 10_000
+_MAX_STEPS = 10_000
 
 
 @dataclass(frozen=True)
@@ -35,20 +36,55 @@ class Shell:
     exports_all: bool = False
     _blocks: list[tuple[Variables, set[str]]] = field(default_factory=list)
     """For each open condition or loop, the variables before it and the names that it has set."""
+    _functions: dict[str, list[Statement]] = field(default_factory=dict)
+    _called: set[str] = field(default_factory=set)
+    _scopes: list[tuple[str, set[str]]] = field(default_factory=list)
+    """For each function that has not returned, its name and those of its own variables."""
+    _steps: int = 0
 
     def calls(self, text: str) -> Iterator[Call]:
         """Each program that the text would start, on any of its branches."""
+        yield from self._follow(statements(text))
+        for name in list(self._functions):  # one may have been pasted without its call
+            if name not in self._called:
+                yield from self._enter(Call([name], {}))
+
+    def _follow(self, block: list[Statement]) -> Iterator[Call]:
         previous = ""
-        for statement in statements(text):
+        for statement in block:
+            self._steps += bool(self._scopes)
+            if self._steps > _MAX_STEPS:
+                raise PacelineError("its functions call each other too often; give the one command")
+            if statement.body is not None:
+                self._functions[statement.words[0]] = statement.body
+                continue
             words = self._past_keywords(statement)
             guarded = statement.after == "||" or (statement.after == "&&" and previous in _TESTS)
             if guarded:
                 self._blocks.append((dict(self.variables), set()))
             if call := self._step(words, statement):
-                yield call
+                is_function = "".join(call.words[:1]) in self._functions
+                yield from self._enter(call) if is_function else [call]
             if guarded:
                 self._close_block()
             previous = "".join(words[:1])
+
+    def _enter(self, call: Call) -> Iterator[Call]:
+        name, *arguments = call.words
+        if any(name == running for running, _ in self._scopes):
+            return
+        self._called.add(name)
+        outer, exported = dict(self.variables), dict(self.exported)
+        given = {key: [value] for key, value in call.env.items() if outer.get(key) != [value]}
+        own = {"@", *given, *(call.env.keys() - exported.keys())}
+        self.variables |= given | {"@": arguments}
+        self.exported |= dict.fromkeys(call.env)
+        self._scopes.append((name, own))
+        yield from self._follow(self._functions[name])
+        self._scopes.pop()
+        self.variables = {key: value for key, value in self.variables.items() if key not in own}
+        self.variables |= {key: outer[key] for key in own if key in outer}
+        self.exported = {key: None for key in self.exported if key in exported or key not in own}
 
     def _past_keywords(self, statement: Statement) -> list[str]:
         words = list(statement.words)
@@ -83,12 +119,19 @@ class Shell:
             self._assign(words, self.exports_all)
             return None
         name, *rest = words[count:]
+        if name == "local" and self._scopes:
+            self._scopes[-1][1].update(word.partition("=")[0] for word in rest)
         if name in _DECLARING:
             self._assign(rest, name == "export" or "-x" in rest or self.exports_all)
         elif name == "unset":
             self.variables = {k: v for k, v in self.variables.items() if k not in rest}
         elif name == "set" and re.match(r"[-+](\w*a|o allexport)", " ".join(rest)):
             self.exports_all = rest[0][0] == "-"
+        elif name == "set" and rest[:1] == ["--"]:
+            self.variables["@"] = self._expand(rest[1:])
+        elif name == "shift" and "@" in self.variables:
+            shifted = int(rest[0]) if re.fullmatch(r"\d{1,4}", "".join(rest)) else 1
+            self.variables["@"] = self.variables["@"][shifted:]
         elif name == "cd":
             self.variables.pop("PWD", None)
         else:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from drafting.errors import PacelineError
 
-PLACEHOLDER = r"<[A-Za-z][\w ./-]{0,60}(?<! )>"  # such as <your token>, which no shell would take
+PLACEHOLDER = r"<(?:\w[^<>\n;&'\"$]{0,60}(?<! )|/[\w./-]{1,60})>"
+"""Such as <your token>, which no shell would take."""
 _IN_QUOTES = re.compile(r"\\.|`[^`]*`|\$[A-Za-z_]\w*|\$[\d@*#?$!]", re.S)
 _BARE = re.compile(rf"{_IN_QUOTES.pattern}|'[^']*'|\$'(?:\\.|[^'\\])*'|{PLACEHOLDER}", re.S)
 _CLOSERS = {'"': '"', "${": "}", "$(": ")", "<(": ")", ">(": ")", "(": ")"}
@@ -28,6 +29,8 @@ class Statement:
     """The word after `>`."""
     here: tuple[str, str] | None = None
     """A here-document's delimiter as written, and its text."""
+    body: list["Statement"] | None = None
+    """If it defines a function, whose name is its one word."""
 
 
 def piece_end(text: str, at: int, in_quotes: bool = False) -> int:
@@ -61,7 +64,25 @@ def statements(text: str) -> list[Statement]:
             found[-1].words += statement.words  # the line before lost its backslash
         elif statement.words:
             found.append(statement)
-    return found
+    return _with_functions(found)
+
+
+def _with_functions(flat: list[Statement]) -> list[Statement]:
+    blocks: list[list[Statement]] = [[]]  # for each open brace, where its statements go
+    for statement in flat:
+        words, before = statement.words, blocks[-1][-1:]
+        if words[0] == "function" and "{" in words[2:3]:
+            blocks[-1].append(Statement(words[1:2]))
+            words, before, statement.after = words[2:], blocks[-1][-1:], ")"
+        if words[0] == "{" and statement.after == ")" and before:
+            before[0].words, before[0].body = before[0].words[-1:], []
+            blocks.append(before[0].body)
+        elif words[0] == "{":
+            blocks.append(blocks[-1])
+        elif words[0] == "}" and len(blocks) > 1:
+            blocks.pop()
+        blocks[-1].append(replace(statement, words=words))
+    return blocks[0]
 
 
 def _statements(text: str) -> Iterator[Statement]:

@@ -5,6 +5,7 @@ What cannot be known stays in the text as a mark. It is an error only where the 
 
 import re
 from collections.abc import Iterator
+from operator import add, mul, sub
 
 from drafting.errors import PacelineError
 from serve.config.from_vllm.shell_syntax import PLACEHOLDER, piece_end
@@ -16,6 +17,10 @@ _MAX_CHARACTERS = 1 << 20
 _MARK = re.compile("\0([0-9a-f]*)\0")
 _BREAK, _QUOTED = "\1", "\2"  # between two words; in a word that counts even if it is empty
 _PARAMETER = re.compile(r"\$\{?(\w+|[@*])(\[[@*]\])?(?:(:?)([-=+?])(.*))?", re.S)
+_LATER_ARGUMENTS = re.compile(r"\$\{@:([1-9])\}")
+_LAST_PART = re.compile(r"""\$\{(\w+)##\*/\}|\$\(basename "?\$\{?(\w+)\}?"?\)""")
+_ARITHMETIC = re.compile(r"\$\(\( *(\$?\w+) *([-+*]) *(\$?\w+) *\)\)")
+_OPERATIONS = {"+": add, "-": sub, "*": mul}
 
 
 def unknown(problem: str) -> str:
@@ -85,6 +90,8 @@ def _piece(piece: str, variables: Variables, in_quotes: bool, splits: bool) -> s
         return inner if "@" in piece else _QUOTED + inner  # an empty array is no word
     if re.fullmatch(PLACEHOLDER, piece):
         return unknown(f"{piece} is a placeholder; write its value")
+    if (derived := _derived(piece, variables)) is not None:
+        return re.sub(r"\s+", _BREAK, derived) if splits else derived
     if parameter := _PARAMETER.fullmatch(piece.removesuffix("}")):
         return _parameter(parameter, variables, in_quotes, splits)
     return unknown(
@@ -93,12 +100,31 @@ def _piece(piece: str, variables: Variables, in_quotes: bool, splits: bool) -> s
     )
 
 
+def _derived(piece: str, variables: Variables) -> str | None:
+    """The few computed values that launch scripts favour, such as a model's short name."""
+    if match := _LATER_ARGUMENTS.fullmatch(piece):
+        return _BREAK.join(variables.get("@", [])[int(match[1]) - 1 :])
+    if (match := _LAST_PART.fullmatch(piece)) and (path := variables.get(match[1] or match[2])):
+        value = path[0] if match[1] else path[0].rstrip("/")
+        return value.rpartition("/")[2]
+    if match := _ARITHMETIC.fullmatch(piece):
+        terms = [
+            expand_value(t if t[0] in "$0123456789" else f"${t}", variables)
+            for t in match.group(1, 3)
+        ]
+        if all(re.fullmatch(r"0|[1-9][0-9]{0,8}", term) for term in terms):
+            return str(_OPERATIONS[match[2]](*map(int, terms)))
+    return None
+
+
 def _parameter(written: re.Match[str], variables: Variables, in_quotes: bool, splits: bool) -> str:
     name, is_array, colon, operator, other = written.groups()
-    if name in "@*":  # a script's own arguments
-        return ""
-    items = variables.get(name)
-    value = _BREAK.join((items or [])[: None if is_array else 1])
+    items, arguments = variables.get(name), variables.get("@", [])  # a script itself gets none
+    if name in "@*":
+        items, is_array = arguments, f"[{name}]"
+    elif re.fullmatch("[1-9]", name):
+        items = arguments[int(name) - 1 : int(name)] or None
+    value = (" " if is_array == "[*]" else _BREAK).join((items or [])[: None if is_array else 1])
     is_set = bool(value if colon else items)
     if operator == "+" and not why_unknown(value):
         return _expanded(other, variables, in_quotes, splits) if is_set else ""

@@ -151,10 +151,10 @@ class _Folder:
 
     def json(self, name: str) -> dict[str, Any] | None:
         path = self.path / name
-        if not path.exists():
-            return None
         try:
             content = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            return None
         except (OSError, ValueError) as error:
             raise PacelineError(f"cannot read {path} ({error}); restore the file") from None
         if not isinstance(content, dict):

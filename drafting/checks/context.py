@@ -47,7 +47,8 @@ def _ropes(model: Checkpoint) -> list[tuple[str, dict[str, Any]]]:
 def _table_positions(model: Checkpoint) -> int:
     def positions(kind: str, rope: dict[str, Any]) -> int:
         original, factor = rope.get("original_max_position_embeddings"), rope.get("factor")
-        if kind in _YARN_ROPES and type(original) is int and isinstance(factor, int | float):
+        is_scaled = isinstance(factor, int | float) and 0 < factor < 1e9
+        if kind in _YARN_ROPES and type(original) is int and factor and is_scaled:
             return int(original * factor)
         return _whole_context(model)
 
@@ -106,7 +107,8 @@ def cache_faults(
 
 def _least_bytes_a_token(spec: EngineSpec, model: Checkpoint) -> float:
     """On one GPU, in the layers that attend to the whole context. 0 if that is not known."""
-    keys = [*model.config, *(model.config.get("text_config") or ())]
+    nested = model.config.get("text_config")
+    keys = [*model.config, *(nested if isinstance(nested, dict) else ())]
     if any(_UNUSUAL_CACHE.search(key) and model.get(key) for key in keys):
         return 0
     if isinstance(kinds := model.get("layer_types"), list):

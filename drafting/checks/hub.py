@@ -56,7 +56,9 @@ class Repository:
             endpoint=self.endpoint or constants.ENDPOINT,
             token=self.token,
         )
-        cached = hub.try_to_load_from_cache(self.name, file, self.cache, self.revision)
+        cached = None
+        with suppress(OSError):  # the cache may be another user's
+            cached = hub.try_to_load_from_cache(self.name, file, self.cache, self.revision)
         settled = cached is not None and is_commit(self.revision)
         cause = "it is offline"
         if not (self.offline or constants.HF_HUB_OFFLINE) and not settled:

@@ -14,6 +14,7 @@ from drafting.engine.drafter.memory import share_faults
 from drafting.engine.graphs.census import all_reduce_faults, graph_faults
 from drafting.engine.options import hf_overrides
 from drafting.engine.support.backends import rocm_backend_faults
+from drafting.engine.support.conflicts import conflict_faults
 from drafting.engine.support.limits import hybrid_faults, speculation_faults
 from drafting.engine.support.pipeline import staged_model_faults
 from drafting.errors import Fault, PacelineError
@@ -48,6 +49,7 @@ def setting_faults(spec: EngineSpec, hardware: Hardware) -> Iterator[Fault]:
     if hardware.rocm:
         yield from rocm_backend_faults(spec)
     yield from speculation_faults(spec)
+    yield from conflict_faults(spec)
     yield from graph_faults(spec)
 
 
@@ -93,15 +95,15 @@ def model_faults(
         return [*skipped, *staged_model_faults(spec, None, None)]
     models = models or read_models(spec, separate)
     faults, stored, drafter = list(models.faults), models.target, models.drafter
-    if drafting and drafter and (fault := method_fault(drafting, drafter)):
+    target = stored and stored.overridden(hf_overrides(spec.engine_args))
+    if drafting and drafter and (fault := method_fault(drafting, drafter, target, models.verifier)):
         faults.append(fault)
         drafter = None
     if separate and drafter and hardware.drafter_memory_gib:
         faults += share_faults(separate, drafter, hardware.drafter_memory_gib * _GIB)
-    if not stored:
+    if not stored or not target:
         return [*faults, *staged_model_faults(spec, None, drafter)]
 
-    target = stored.overridden(hf_overrides(spec.engine_args))
     context = models.context or served_context(spec, target)
     faults += sizing_faults(spec, hardware, target, None if separate else drafter, context)
     faults += staged_model_faults(spec, target, drafter)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from drafting.checks.checkpoint import Checkpoint
+from drafting.checks.names import is_of_one_series, name_of_another_size
 from drafting.errors import Fault
 from drafting.methods import METHODS
 
@@ -37,7 +38,7 @@ def origin_faults(
     cure = f"name the drafter that was trained for {target.name}"
     if problem := next(_mismatches(target, drafter, verifier), None):
         yield Fault(_MODEL, f"{problem}; {cure}")
-    elif not verifier and (doubt := next(_doubts(target, drafter), None)):
+    elif doubt := next(_doubts(target, drafter, verifier), None):
         yield Fault(_MODEL, f"{doubt}; unless its model card names this target, {cure}", "warning")
 
 
@@ -49,18 +50,21 @@ def _mismatches(
     if reads and gives and reads != gives:
         yield f"it reads a hidden size of {reads}, but the target's is {gives}"
 
+    depth = _depth(drafter) or (verifier and verifier.number("num_hidden_layers"))
     if layers := target.number("num_hidden_layers"):
         if (deepest := max(drafter.taps, default=0)) >= layers:
             written = deepest + (not drafter.get("target_layer_ids", "dspark_target_layer_ids"))
             yield f"it reads target layer {written}, but there are {layers}"
-        depth = _depth(drafter) or (verifier and verifier.number("num_hidden_layers"))
         if depth and depth != layers:
             yield f"it was trained for {depth} target layers, and the target has {layers}"
 
-    ours = _families(_kinds(target))
-    theirs = _kinds(verifier) if verifier else _stated_kinds(drafter, ours)
-    if ours and theirs and not ours & _families(theirs):
-        yield f"it was trained for a {theirs[0]}, and the target is a {_kinds(target)[0]}"
+    ours, theirs = _compared_kinds(target, drafter, verifier)
+    if ours and theirs and not _lineages(ours) & _lineages(theirs):
+        yield f"it was trained for a {theirs[0]}, and the target is a {ours[0]}"
+
+    named = name_of_another_size(target, drafter)
+    if named and not depth and is_of_one_series(target.name, named):
+        yield f"it is for another size of this model, as the name {named} tells"
 
 
 def _depth(drafter: Checkpoint) -> int | None:
@@ -88,6 +92,19 @@ def _families(kinds: list[str]) -> set[str]:
     return {kind.lower().replace("_", "") for kind in bare}
 
 
+def _lineages(kinds: list[str]) -> set[str]:
+    """A model that was trained on from another may take its head: Qwen3-VL, or DeepSeek V3.2."""
+    return {re.sub(r"vl|omni|(?<=\d)\d", "", family) for family in _families(kinds)}
+
+
+def _compared_kinds(
+    target: Checkpoint, drafter: Checkpoint, verifier: Checkpoint | None
+) -> tuple[list[str], list[str]]:
+    """The target's, and those that the drafter was trained for."""
+    ours = _kinds(target)
+    return ours, _kinds(verifier) if verifier else _stated_kinds(drafter, _families(ours))
+
+
 def _stated_kinds(drafter: Checkpoint, target_families: set[str]) -> list[str]:
     if str(drafter.config.get("model_type")).endswith("_assistant") and drafter.method == "mtp":
         family = str(drafter.config["model_type"]).partition("_")[0]
@@ -99,17 +116,17 @@ def _stated_kinds(drafter: Checkpoint, target_families: set[str]) -> list[str]:
     return kinds
 
 
-def _doubts(target: Checkpoint, drafter: Checkpoint) -> Iterator[str]:
-    layers, named = target.number("num_hidden_layers"), drafter.verifier.get("name_or_path")
-    sizes = [_billions(str(name)) for name in (named, target.name)]
-    if all(sizes) and sizes[0] != sizes[1]:
-        yield f"it was trained for {named}, whose name gives another size"
-    # Unless told otherwise, EAGLE-3 reads the second layer, the middle one and the third-last.
+def _doubts(target: Checkpoint, drafter: Checkpoint, verifier: Checkpoint | None) -> Iterator[str]:
+    ours, theirs = _compared_kinds(target, drafter, verifier)
+    if ours and theirs and not _families(ours) & _families(theirs):
+        yield f"it was trained for a {theirs[0]}, and the target is a {ours[0]}"
+    if verifier:
+        return
+    if named := name_of_another_size(target, drafter):
+        yield f"it seems to be for {named}, whose name gives another size"
+    # EAGLE-3 is trained on a layer near each end and on the middle one, unless told otherwise.
+    layers = target.number("num_hidden_layers")
     match [tap + 1 for tap in drafter.taps]:
-        case [2, middle, last] if layers and middle == (last + 3) // 2 and last + 6 < layers:
-            yield f"the layers that it reads suit a target of {last + 3}, and this has {layers}"
-
-
-def _billions(name: str) -> str | None:
-    found = re.search(r"(?<![\w.])(\d+(?:\.\d+)?)b\b", name.rstrip("/").rpartition("/")[2].lower())
-    return found and found[1]
+        case [1 | 2, middle, last] if layers and 0 <= 2 * middle - last <= 3 and last + 6 < layers:
+            depth = min(last + 3, 2 * middle + 2)
+            yield f"the layers that it reads suit a target of {depth}, and this has {layers}"

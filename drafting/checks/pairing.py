@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from drafting.checks.checkpoint import Checkpoint
 from drafting.checks.lengths import MTP_LAYERS, length_faults
@@ -35,7 +36,12 @@ def native_mtp_faults(target: Checkpoint, speculation: Speculation) -> Iterator[
     yield from length_faults(target, speculation)
 
 
-def method_fault(speculation: Speculation, drafter: Checkpoint) -> Fault | None:
+def method_fault(
+    speculation: Speculation,
+    drafter: Checkpoint,
+    target: Checkpoint | None,
+    verifier: Checkpoint | None,
+) -> Fault | None:
     method = METHODS[speculation.method]
     # Without safetensors, some EAGLE-3 heads look like a language model of one layer.
     is_bare = drafter.tensors is None and drafter.number("num_hidden_layers") == 1
@@ -48,11 +54,13 @@ def method_fault(speculation: Speculation, drafter: Checkpoint) -> Fault | None:
     if not (known := METHODS.get(drafter.method)):
         problem = f"{drafter.name} is for EAGLE-1 or 2, which are not supported"
         return Fault(_MODEL, f"{problem}; name a checkpoint for {method.title}")
+    problem = f"{drafter.name} is a checkpoint for {known.title}, not for {method.title}"
+    as_known = replace(speculation, method=known.name)
+    if target and _has_errors(_mismatch_faults(as_known, target, drafter, verifier, False)):
+        return Fault(_MODEL, f"{problem}, and does not suit this target; name another checkpoint")
     colocated = " and placement: colocated" * (speculation.separate and not known.can_be_separate)
     return Fault(
-        _MODEL,
-        f"{drafter.name} is a checkpoint for {known.title}, not for {method.title}; "
-        f"set method: {known.name}{colocated}, or name another checkpoint",
+        _MODEL, f"{problem}; set method: {known.name}{colocated}, or name another checkpoint"
     )
 
 
@@ -64,13 +72,27 @@ def pairing_faults(
     verifier: Checkpoint | None,
 ) -> Iterator[Fault]:
     can_map = release(spec.on_cpu).maps_vocabularies
-    found = list(_vocabulary_faults(target, drafter, speculation, can_map))
-    if METHODS[speculation.method].reads_hidden_states:
-        origin = list(origin_faults(target, drafter, verifier))
-        # Another model's head has another vocabulary too, which is the same fault.
-        found = origin if any(fault.level == "error" for fault in origin) else found + origin
-    yield from found
+    yield from _mismatch_faults(speculation, target, drafter, verifier, can_map)
     yield from length_faults(drafter, speculation)
+
+
+def _mismatch_faults(
+    speculation: Speculation,
+    target: Checkpoint,
+    drafter: Checkpoint,
+    verifier: Checkpoint | None,
+    can_map: bool,
+) -> list[Fault]:
+    found = list(_vocabulary_faults(target, drafter, speculation, can_map))
+    if not METHODS[speculation.method].reads_hidden_states:
+        return found
+    origin = list(origin_faults(target, drafter, verifier))
+    # Another model's head has another vocabulary too, which is the same fault.
+    return origin if _has_errors(origin) else found + origin
+
+
+def _has_errors(faults: list[Fault]) -> bool:
+    return any(fault.level == "error" for fault in faults)
 
 
 def _vocabulary_faults(

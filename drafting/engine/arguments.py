@@ -27,6 +27,9 @@ from drafting.engine.versions import cli_args
 from drafting.errors import Fault, raise_errors, suggest
 
 _ENGINE_ARGS = "target.engine_args"
+_NO_TEMPLATE = Fault(
+    f"{_ENGINE_ARGS}.chat_template", "there is no such file on this machine; correct it"
+)
 
 
 class _Parser(FlexibleArgumentParser):
@@ -67,7 +70,9 @@ class Arguments:
         return [f"{flag}={_text(value)}"]
 
     def parse(self, options: Mapping[str, Any]) -> argparse.Namespace:
-        raise_errors(self.faults(options))
+        """For an engine that is to start on this machine."""
+        faults = self.faults(options)
+        raise_errors(_NO_TEMPLATE if fault.key == _NO_TEMPLATE.key else fault for fault in faults)
         args = self.namespace(options)
         cli_args().validate_parsed_serve_args(args)
         return args
@@ -105,8 +110,8 @@ class Arguments:
         except (ValueError, TypeError, VLLMValidationError) as error:
             if getattr(error, "parameter", None) != "chat_template":
                 return [Fault(_ENGINE_ARGS, _brief(error))]
-            note = "there is no such file on this machine; correct it, unless the replicas have it"
-            return [Fault(f"{_ENGINE_ARGS}.chat_template", note, "warning")]
+            note = f"{_NO_TEMPLATE.message}, unless the replicas have it"
+            return [Fault(_NO_TEMPLATE.key, note, "warning")]
         return []
 
 

@@ -5,12 +5,13 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
 
 from drafting.engine.cpu.preload import INSPECT_MODELS_HERE
 from drafting.engine.patches.apply import Patch, override
-from drafting.engine.support.refusals import NO_HIDDEN_STATES, NO_MTP
+from drafting.engine.support.refusals import NO_DSPARK, NO_HIDDEN_STATES, NO_MTP
 from drafting.engine.versions import SUPPORTED
 from drafting.spec import DEFAULT_TOKENS_A_STEP
 
@@ -53,13 +54,32 @@ def build_configs(args: argparse.Namespace, on_gpu: bool) -> int:
         except NotImplementedError:
             if not is_foreign:
                 raise
+    if speculative:
+        _verify_together(parts)
     method, kind = speculative and speculative.method, target.architectures[0]
+    if method == "dspark" and _is_mistaken_for_deepseeks(speculative):
+        raise ValueError(NO_DSPARK)
     if method == "mtp" and speculative.draft_model_config.architectures == target.architectures:
         raise ValueError(f"{NO_MTP}: {kind}")
     gives_layers = is_foreign or getattr(model_class, "supports_eagle3", False)
     if method in ("eagle3", "dflash", "dspark") and not gives_layers and _reads_layers(speculative):
         raise ValueError(f"{NO_HIDDEN_STATES}: {kind}")
     return int(target.max_model_len)
+
+
+def _verify_together(parts: Any) -> None:
+    """Those of the whole config's rules for speculation that do not ask about the platform."""
+    whole = object.__new__(VllmConfig)
+    vars(whole).update(vars(parts))
+    whole._check_supports_watermarking()
+    whole._set_max_num_scheduled_tokens()
+
+
+def _is_mistaken_for_deepseeks(speculative: Any) -> bool:
+    """vLLM takes any DSpark checkpoint that it does not know for DeepSeek V4's."""
+    draft, target = speculative.draft_model_config, speculative.target_model_config
+    families = type(draft.hf_config).model_type + target.hf_config.model_type
+    return "DSparkDraftModel" in draft.architectures and "deepseek" not in families
 
 
 def _reads_layers(speculative: Any) -> bool:

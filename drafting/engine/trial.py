@@ -147,6 +147,8 @@ class Trial:
         is_sure = failure.is_deliberate and all(f.level == "error" for f in self._faults)
         if not is_sure or is_about_this_machine(failure.message, self._question.on_gpu):
             return fault
+        if not key and self._may_lack_code(options, role):  # its own class has other rules
+            return fault
         cure = "change or remove it" if key else "name another checkpoint"
         return replace(fault, message=f'vLLM refuses it: "{said}"; {cure}', level="error")
 

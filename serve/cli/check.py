@@ -73,7 +73,9 @@ def check_options(path: Path, file: ConfigFile) -> None:
 
 
 def _reads_no_models(app: App, offline: bool) -> bool:
-    return offline or bool(_ELSEWHERE & app.env_vars.keys())
+    names = app.config.target.model, app.config.drafter and app.config.drafter.model
+    has_folders = all(os.path.isdir(name) for name in names if name)
+    return offline or (bool(_ELSEWHERE & app.env_vars.keys()) and not has_folders)
 
 
 def _subject(app: App, offline: bool) -> Subject:

@@ -1,11 +1,14 @@
 """The largest K where a config gives none, and its method's default does not suit the drafter."""
 
+import os
+
 from drafting.checks.checkpoint import UnreachableError, read_config
 from drafting.checks.lengths import fitting_k
 from drafting.errors import PacelineError
 from drafting.methods import METHODS
 from drafting.step import MAX_K
 from serve.config import Config
+from serve.config.revisions import uses_modelscope
 
 
 def with_fitting_k(config: Config) -> Config:
@@ -17,11 +20,14 @@ def with_fitting_k(config: Config) -> Config:
     method = METHODS[drafter.method]
     if method.name != "mtp" and method.anchor_slots is None:
         return config
+    name = drafter.model or config.target.model
+    if uses_modelscope(os.environ) and not os.path.isdir(name):
+        return config
     revision = drafter.speculative_args.get("revision")
     if not drafter.model:
         revision = revision or config.target.engine_args.get("revision")
     try:
-        model = read_config(drafter.model or config.target.model, str(revision or "main"))
+        model = read_config(name, str(revision or "main"))
     except (PacelineError, UnreachableError):
         return config
     k = fitting_k(method, model, drafter.max_k)

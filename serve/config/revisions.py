@@ -32,6 +32,10 @@ def _log(fault: Fault) -> None:
     logger.warning("%s", fault)
 
 
+def uses_modelscope(env: Mapping[str, str]) -> bool:
+    return env.get("VLLM_USE_MODELSCOPE", "").lower() in _TRUE
+
+
 def with_commits(
     config: Config,
     env_vars: Mapping[str, str] | None = None,
@@ -42,7 +46,7 @@ def with_commits(
     the hub nor its cache can resolve, with a warning. `env_vars` are the application's, which may
     send its replicas to another hub or cache."""
     env = {**os.environ, **(env_vars or {})}
-    if env.get("VLLM_USE_MODELSCOPE", "").lower() in _TRUE:
+    if uses_modelscope(env):
         return config
     source = _Hub(env, offline or env.get("HF_HUB_OFFLINE", "").lower() in _TRUE, warn)
     target, drafter = config.target, config.drafter

@@ -26,6 +26,7 @@ from tests.shapes import DFLASH, EAGLE3, MOE, QWEN, SMALL, model, multimodal, pa
 ARGS, OWN = "target.engine_args.", "drafter.speculative_args."
 RANKS = "target.tensor_parallel_size"
 CUSTOM = model("NovelForCausalLM", "novel", auto_map={"AutoConfig": "novel.NovelConfig"})
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
 MIXTRAL = model("MixtralForCausalLM", "mixtral")
 
 
@@ -90,6 +91,30 @@ def found(vllm_here, root, monkeypatch):
             {"drafter.placement": "separate", "drafter.engine_args.max_model_len": 9000},
             "drafter.engine_args.max_model_len",
             "the drafter's context of 8192",
+        ),
+        (
+            (QWEN, "dspark", shapes.DSPARK | {"architectures": ["Qwen3ForCausalLM"]}),
+            {},
+            "drafter.model",
+            "no DSpark of this architecture",
+        ),
+        (
+            (QWEN, "dflash", DFLASH),
+            {ARGS + "max_num_batched_tokens": 4, ARGS + "max_num_seqs": 2},
+            ARGS + "max_num_batched_tokens",
+            "no room for drafts",
+        ),
+        (
+            (QWEN, "eagle3", EAGLE3),
+            {ARGS + "watermark_config": {"key": 1}},
+            ARGS + "watermark_config",
+            "probabilistic",
+        ),
+        (
+            (QWEN,),
+            {ARGS + "max_model_len": 32768, ARGS + "hf_overrides": {"rope_scaling": YARN}},
+            ARGS + "max_model_len",
+            "raise max_position_embeddings",
         ),
         # Both Paceline and vLLM find each of the rest.
         ((QWEN, "eagle3", EAGLE3), {RANKS: 3}, RANKS, "cannot divide"),
@@ -175,6 +200,15 @@ def test_what_only_this_machine_lacks_is_no_error(found, root, changes, options)
     assert len(found(pair(root, MOE | changes, "eagle3", unknown, keys))) == 1
 
 
+def test_a_replica_names_the_key_of_a_template_that_it_lacks(arguments):
+    with pytest.raises(PacelineError, match=r"engine_args\.chat_template: there is no such file"):
+        arguments.parse({"model": "m", "chat_template": "/on/no/node.jinja"})
+
+
+def test_overrides_of_any_shape_are_survived(found, root):
+    found(pair(root, keys={ARGS + "hf_overrides": {"text_config": 3}}))
+
+
 def test_an_architecture_may_come_with_the_replicas_packages(found, root):
     args = pair(root, CUSTOM | {"auto_map": {}})
     assert found(args, runtime_env={"pip": ["novel-plugin"]}) == []
@@ -191,7 +225,9 @@ def test_a_models_own_code_runs_only_if_it_is_trusted(found, root, monkeypatch, 
 
 def test_a_model_from_the_hub_is_built_from_the_cache(found, root, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(root))
-    for name, config in {"big": QWEN, "custom": CUSTOM}.items():
+    # Transformers' own class for this model type would refuse that width.
+    lax = shapes.LLAMA | {"auto_map": CUSTOM["auto_map"], "hidden_size": 1000}
+    for name, config in {"big": QWEN, "custom": CUSTOM, "lax": lax}.items():
         shapes.save(root / f"models--org--{name}/snapshots/{'a' * 40}", config)
     keys = {ARGS + "revision": "a" * 40, ARGS + "trust_remote_code": True}
     (fault,) = found(
@@ -199,6 +235,15 @@ def test_a_model_from_the_hub_is_built_from_the_cache(found, root, monkeypatch):
     )
     assert "context of 8192" in fault.message
     assert found(pair(root, keys=keys | {"target.model": "org/custom"})) == []
+    assert found(pair(root, keys=keys | {"target.model": "org/lax"})) == []
+
+
+def test_folders_are_checked_whichever_cache_the_replicas_use(found, root):
+    args = pair(root, QWEN, "eagle3", EAGLE3 | {"hidden_size": 512})
+    elsewhere = {"env_vars": {"HF_HOME": "/on/the/cluster"}}
+    assert len(found(args, runtime_env=elsewhere)) == 1
+    args["target"]["model"] = "org/only-there"
+    assert found(args, runtime_env=elsewhere) == []
 
 
 FAMILIES = {

@@ -1,9 +1,14 @@
 """The K that is served where a config gives none."""
 
 import json
+from pathlib import Path
 
 import pytest
 
+from drafting.checks.hub import Repository
+from drafting.fleet.fleet import Fleet
+from drafting.fleet.messages import Replica
+from drafting.fleet.replica_state import ReplicaState
 from serve.app import build
 from serve.cli.check import as_served, check_file
 from serve.config.default_k import with_fitting_k
@@ -74,3 +79,34 @@ def test_the_builder_serves_it_and_the_release_does_not_name_it(root, monkeypatc
     assert as_deployed(file.apps[0])["args"] == args
     assert as_served(file).apps[0].config.drafter.max_k == 6
     assert as_served(file, offline=True) == file
+
+
+def test_the_hub_is_not_asked_about_a_model_of_modelscopes(root, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "true")
+    monkeypatch.setattr(Repository, "download", lambda *_: pytest.fail("the hub was asked"))
+    named = read_args(pair(root, THREE, "mtp", keys={"target.model": "org/big"}))[0]
+    assert with_fitting_k(named) is named
+    assert with_fitting_k(read_args(pair(root, THREE, "mtp"))[0]).drafter.max_k == 6
+
+
+@pytest.mark.parametrize("is_folder", [True, False])
+def test_files_that_may_not_be_read_leave_the_default(root, monkeypatch, is_folder):  # noqa: F811
+    def denied(*_, **__):
+        raise PermissionError
+
+    keys = {} if is_folder else {"target.model": "org/big"}
+    config, stat = read_args(pair(root, THREE, "mtp", keys=keys))[0], Path.stat
+    with monkeypatch.context() as locked:  # no mode of a folder would stop root
+        locked.setattr("huggingface_hub.try_to_load_from_cache", denied)
+        locked.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        locked.setattr(Path, "read_bytes", denied)
+        locked.setattr(Path, "stat", lambda p, **k: denied() if p.suffix else stat(p, **k))
+        assert with_fitting_k(config) is config
+
+
+def test_the_autotuner_takes_the_k_of_replicas_that_could_read_more(root):  # noqa: F811
+    config = read_args(pair(root, QWEN, "dflash", SHORT_BLOCK))[0]
+    fleet = Fleet(config.fleet_settings())
+    replica = ReplicaState(Replica("a", "node", "gpu"), with_fitting_k(config).fleet_settings())
+    fleet.report(replica.report())
+    assert (fleet.status().max_k, fleet.status().lengths) == (4, [0, 1, 3, 4])

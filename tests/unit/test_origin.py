@@ -68,7 +68,10 @@ def test_a_verifier_that_can_be_read_is_compared_itself(root):
 @pytest.mark.parametrize(
     ("head", "told"),
     [
-        (speculator("org/Qwen3-14B", "Qwen3ForCausalLM"), "another size"),
+        (speculator("org/Tuned-14B", "Qwen3ForCausalLM"), "another size"),
+        (speculator("org/Qwen3-64B-pruned", "Qwen3ForCausalLM"), "another size"),
+        (speculator("org/Qwen3-VL-32B", "Qwen3VLForConditionalGeneration"), "for a Qwen3VL"),
+        (EAGLE3 | {"eagle_aux_hidden_state_layer_ids": [1, 11, 21]}, "suit a target of 24"),
         (EAGLE3 | {"eagle_aux_hidden_state_layer_ids": [2, 20, 37]}, "suit a target of 40"),
     ],
 )
@@ -77,6 +80,35 @@ def test_a_mere_sign_of_another_target_is_a_warning(root, head, told):
     args = pair(root, QWEN, "eagle3", head, {"target.model": target})
     assert faults(args) == []
     assert told in faults(args, "warning")[0]
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "head", "is_refused"),
+    [
+        ("Qwen3-32B", "head", speculator("org/Qwen3-14B", "Qwen3ForCausalLM"), True),
+        ("Qwen3-32B-FP8", "Qwen3-14B_eagle3", EAGLE3, True),
+        ("gpt-oss-120b", "EAGLE3-gpt-oss-20b-bf16", EAGLE3, True),
+        ("Qwen3-8B", "qwen3_8b_eagle3", EAGLE3, False),
+        ("Qwen3-1.7B", "qwen3_1_7b_eagle3", EAGLE3, False),
+        ("Qwen3-8B", "Qwen3-0.4B-eagle3-for-8B", EAGLE3, False),
+        ("Qwen3-8B", "Qwen3-0.4B", speculator("org/Qwen3-8B", "Qwen3ForCausalLM"), False),
+        ("Qwen3-8B", "Qwen3-0.4B", EAGLE3 | {"target_num_hidden_layers": 24}, False),
+    ],
+)
+def test_a_name_tells_the_size_where_no_config_does(root, target, name, head, is_refused):
+    keys = {
+        "target.model": shapes.save(root / target, QWEN),
+        "drafter.model": shapes.save(root / name, head),
+    }
+    found = faults(pair(root, QWEN, "eagle3", keys=keys))
+    assert ["another size of this model" in fault for fault in found] == [True] * is_refused
+
+
+@pytest.mark.parametrize("head", [DFLASH | {"hidden_size": 512}, QWEN | {"vocab_size": 99}])
+def test_another_method_is_no_cure_for_another_models_checkpoint(root, head):
+    (fault,) = faults(pair(root, QWEN, "eagle3", head))
+    assert "does not suit this target" in fault
+    assert "set method" not in fault
 
 
 @pytest.mark.parametrize(

@@ -152,6 +152,8 @@ def plan_graphs(spec: EngineSpec) -> Graphs | None:
     ):
         return None
     whole = _everything(spec, drafter)
+    if not whole.reach:  # a step has no room for any K on offer
+        return None
     thinned = replace(whole, reach=_thinned(whole.reach, spec, drafter))
     choices = [replace(whole, density=d) for d in _DENSITIES if d >= _LEAST_UNTHINNED_DENSITY]
     choices += (replace(thinned, density=density) for density in _DENSITIES)

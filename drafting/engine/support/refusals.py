@@ -4,16 +4,19 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from drafting.engine.options import hf_overrides
 from drafting.engine.versions import installed_vllm
 from drafting.errors import Fault
 
 NO_HIDDEN_STATES = "Model does not support EAGLE3 interface"
 NO_MTP = "Unsupported speculative method: 'mtp'"
+NO_DSPARK = "Unsupported DSpark architecture"
 _UNKNOWN = "vLLM {version} has no"
 _SPECULATIVE = "drafter.speculative_args"
 _GIVES_NONE = "gives no hidden states to EAGLE-3, DFlash or DSpark"
 _NO_HEAD = "use draft_model with a smaller model of its family, or lookup with no model"
 _INSIST = ', or risk nonsense past it with VLLM_ALLOW_LONG_MAX_MODEL_LEN: "1" in env_vars'
+_STRETCH = ", or raise max_position_embeddings in hf_overrides along with the rope's scaling"
 _OTHER_VLLM = "name another checkpoint, or check with the vLLM that the replicas have"
 
 # A pattern, our key and our words. Both may use its groups, and the names that `in_our_words` adds.
@@ -78,6 +81,18 @@ _KNOWN = (
         "drafter.method",
         f"vLLM's {{0}} {_GIVES_NONE}; {_NO_HEAD}",
     ),
+    (
+        r"Target model vocab_size=(\d+)\. Draft model vocab_size=(\d+)",
+        "drafter.model",
+        "its vocabulary has {1} against the target's {0}, which vLLM refuses; choose another "
+        "drafter, or pad its embedding if the tokenizers match",
+    ),
+    (
+        r"not have enough slots.* max_num_batched_tokens=(\d+)",
+        "target.engine_args.max_num_batched_tokens",
+        "is {0}, which leaves a step no room for drafts; remove it",
+    ),
+    (NO_DSPARK, "drafter.model", f"{_UNKNOWN} DSpark of this architecture; {_OTHER_VLLM}"),
     (NO_MTP, "drafter.method", f"vLLM {{version}} has no MTP for this architecture; {_NO_HEAD}"),
 )
 
@@ -93,8 +108,9 @@ def in_our_words(message: str, role: str, options: Mapping[str, Any]) -> Fault |
     """`role` is `target` or `drafter`: the one whose config was being built."""
     # Past its positions, a drafter's checkpoint would be refused in its turn.
     has_checkpoint = role == "drafter" or "model" in options.get("speculative_config", {})
+    scales_rope = "rope_" in str(hf_overrides(options))
     names = {
-        "or_insist": "" if has_checkpoint else _INSIST,
+        "or_insist": "" if has_checkpoint else _STRETCH if scales_rope else _INSIST,
         "role": role,
         "args": _SPECULATIVE if role == "drafter" else "target.engine_args",
         "ranks": options.get("tensor_parallel_size", 1),

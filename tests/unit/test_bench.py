@@ -15,6 +15,7 @@ from tests.servers import paceline
 
 SAMPLE = Path(__file__).parent.parent / "samples" / "bench-v1.json"
 SAMPLE_2 = SAMPLE.with_name("bench-v2.json")
+SAMPLE_3 = SAMPLE.with_name("bench-v3.json")
 PROMPTS = [[{"role": "user", "content": text}] for text in ("Où est\u2028la gare?", "two")]
 
 
@@ -67,7 +68,7 @@ def test_no_prompt_comes_twice_with_the_same_salt():
     assert "cache_salt" not in requests(Endpoint("", "m", False), turns[0], 8)[0]
 
 
-@pytest.mark.parametrize("sample", [SAMPLE, SAMPLE_2])
+@pytest.mark.parametrize("sample", [SAMPLE, SAMPLE_2, SAMPLE_3])
 def test_stored_results_open_whole(sample, tmp_path):
     write_results(read_results(sample), tmp_path / "again.json")
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(sample.read_text())
@@ -85,6 +86,16 @@ def test_stored_results_print_and_render(sample, told, tmp_path):
     done = paceline("bench", sample, "--report", tmp_path / "page.html")
     for text in (done.stdout, (tmp_path / "page.html").read_text()):
         for words in [*told, "vLLM, no speculation", "best fixed K", "best hand-tuned vLLM"]:
+            assert words in text
+
+
+def test_the_verdict_ends_the_output_and_leads_the_page(tmp_path):
+    done = paceline("bench", SAMPLE_3, "--report", tmp_path / "page.html")
+    page, last = (tmp_path / "page.html").read_text(), done.stdout.splitlines()[-1]
+    assert "auto is 1.70x as fast as no speculation (95% interval 0.26 to 10.96" in last
+    assert page.index(last) < page.index("<h1>")
+    for text in (done.stdout, page):
+        for words in ("p50", "p95", "p99", "1,005", "182.6", "Ignored in the files: id"):
             assert words in text
 
 

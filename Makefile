@@ -5,7 +5,7 @@ UV := $(BIN)/uv
 NEWEST := .venv/newest
 KUBE := .venv/kube
 ON_NEWEST := PYTHONPATH=$(CURDIR)/$(NEWEST):$(CURDIR) $(BIN)/pytest \
-	$(patsubst %,tests/engine/test_%.py,patches upstream_faults support arguments review cures rocm gpu_path graphs ragged pause rewinding) tests/newest
+	$(patsubst %,tests/engine/test_%.py,patches upstream_faults support arguments review cures converting rocm gpu_path graphs ragged pause rewinding) tests/newest
 
 .PHONY: install serve test test-unit test-engine test-e2e test-newest-quick test-extended \
 	test-newest test-kubernetes test-gpu lint replay load lock

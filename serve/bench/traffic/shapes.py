@@ -110,9 +110,7 @@ def _request(
     if route := next((r for r in ROUTES if _is_address_of(r, address)), None):
         fields.take(*names.ROUTE)
         fields.take("method")
-    elif address.startswith("/v1/") or (
-        "/v1/" in address if body else address[:1] == "/" and not key
-    ):
+    elif _is_another_route(address, has_body=bool(body), has_prompt=bool(key)):
         return Skipped("a route that generates nothing")
     if body is not None and not prompt_key:
         usual = next(usual for name, usual in _BODY_ROUTES.items() if body.get(name))
@@ -136,6 +134,13 @@ def _request(
 def _is_address_of(route: str, address: str) -> bool:
     short = route.removeprefix("/v1")
     return address.endswith(short if route == CHAT else route) or address in (short, short[1:])
+
+
+def _is_another_route(address: str, has_body: bool, has_prompt: bool) -> bool:
+    """Beside a prompt, a `url` or `path` may only say where a data set found it."""
+    if has_body:
+        return "/v1/" in address
+    return address.startswith("/v1/" if has_prompt else "/")
 
 
 def _options(fields: Fields) -> dict[str, Any]:

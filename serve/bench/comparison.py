@@ -1,6 +1,5 @@
 """Runs a benchmark: brings arms up as memory allows, and gives each its turns."""
 
-import asyncio
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -13,6 +12,7 @@ from drafting.errors import PacelineError
 from serve.bench import machine
 from serve.bench.arms import Contender
 from serve.bench.driver import measure, warm_up
+from serve.bench.interrupts import interrupts
 from serve.bench.load import Endpoint, Load, Turn
 from serve.bench.omissions import file_notes, has_made_up_text, model_notes
 from serve.bench.pins import Pins
@@ -140,7 +140,7 @@ class Comparison:
         return self._arms[-1]
 
     def _warm_up(self, url: str) -> Endpoint:
-        endpoint = asyncio.run(warm_up(url, self._load))
+        endpoint = interrupts.run(warm_up(url, self._load))
         self._note(model_notes(self._load, endpoint))
         return endpoint
 
@@ -166,10 +166,10 @@ class Comparison:
     def _measure(self, arm: _Started, turn: Turn) -> Phase:
         if not arm.server:
             with arm.pinned():
-                return asyncio.run(measure(arm.endpoint, turn, self._load))
+                return interrupts.run(measure(arm.endpoint, turn, self._load))
         try:
             arm.server.resume()
-            phase = asyncio.run(measure(arm.endpoint, turn, self._load))
+            phase = interrupts.run(measure(arm.endpoint, turn, self._load))
         except PacelineError as error:
             raise PacelineError(f"{arm.name}: {error}") from None
         arm.server.pause()

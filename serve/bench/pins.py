@@ -1,6 +1,5 @@
 """Arms that are values of K on one live deployment."""
 
-import asyncio
 import contextlib
 import json
 import time
@@ -10,6 +9,7 @@ import httpx
 
 from drafting.errors import PacelineError
 from drafting.fleet.status import Status
+from serve.bench.interrupts import interrupts
 from serve.http.client import base_url, call, client_options, speculation
 
 _SPREAD_SECONDS = 2.0
@@ -51,7 +51,7 @@ class Pins:
             async with httpx.AsyncClient(**client_options(self._url)) as client:
                 return await speculation(client)
 
-        return asyncio.run(read())
+        return interrupts.run(read())
 
     def _put(self, k: int | None) -> None:
         async def put() -> None:
@@ -59,7 +59,7 @@ class Pins:
                 await call(client, "PUT", "/speculation", {"pinned": k})
 
         self._ours.add(k)  # an interrupted call may or may not have pinned it
-        asyncio.run(put())
+        interrupts.run(put())
         self._ours = {k}
 
     def _require_ours(self) -> None:
@@ -91,7 +91,7 @@ class Pins:
     def _restore(self, k: int | None) -> None:
         try:
             self._put(k)
-        except (PacelineError, KeyboardInterrupt, asyncio.CancelledError) as error:
+        except (PacelineError, KeyboardInterrupt) as error:
             with contextlib.suppress(PacelineError):
                 if self._status().pinned == k:  # as when no pin was ever allowed
                     return

@@ -13,7 +13,7 @@ from drafting.step import MAX_K
 from serve.bench import arms, summary
 from serve.bench.choices import Choices, numbers, words
 from serve.bench.comparison import Comparison
-from serve.bench.interrupts import interruptible
+from serve.bench.interrupts import interrupts
 from serve.bench.peer_args import check_peer_args, read_peer_args
 from serve.bench.results import Results, read_results, write_results
 from serve.bench.tables import latency_table, results_table
@@ -46,13 +46,13 @@ def bench(
     else:
         tell = partial(err.print, soft_wrap=True)
         comparison = Comparison(choices.load(), partial(_save, path=json), tell)
-        with interruptible():
-            if kind == "config":
-                results = _compare(list(map(Path, subjects)), peers, comparison)
-            elif peers.k:
-                results = comparison.of_pins(subjects[0], _pins(peers.k))
-            else:
-                results = comparison.of_endpoint(*subjects)
+        interrupts.listen()
+        if kind == "config":
+            results = _compare(list(map(Path, subjects)), peers, comparison)
+        elif peers.k:
+            results = comparison.of_pins(subjects[0], _pins(peers.k))
+        else:
+            results = comparison.of_endpoint(*subjects)
     _save(results, json)
 
     _print(results)

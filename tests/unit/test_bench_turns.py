@@ -2,6 +2,7 @@
 
 import json
 import math
+import subprocess
 import sys
 from collections import Counter
 
@@ -20,7 +21,7 @@ from serve.bench.ports import free_port
 from serve.bench.schedule import another_fits, in_order
 from serve.bench.server import Launch, NoRoomError, serving
 from serve.config.file import read_config_file
-from tests.servers import eventually, write_config
+from tests.servers import HANG_SECONDS, eventually, write_config
 
 GIB = 1 << 30
 
@@ -185,3 +186,38 @@ def test_a_start_that_fails_tells_whether_memory_ran_out(script, no_room):
     with pytest.raises(PacelineError, match="last words:\noh") as caught, serving(launch):
         pass
     assert isinstance(caught.value, NoRoomError) == no_room
+
+
+SIGNALLED = """
+import asyncio, os, signal, sys
+from serve.bench.interrupts import interrupts
+
+def signal_twice():
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        os.kill(os.getpid(), number)
+
+def signalling(owner, name):
+    real = getattr(owner, name)
+    setattr(owner, name, lambda *args: (signal_twice(), real(*args))[1])
+
+if sys.argv[1] == "sleep":
+    async def work():
+        signal_twice()
+        await asyncio.Event().wait()
+else:
+    signalling(asyncio.SelectorEventLoop, sys.argv[1])
+    work = lambda: asyncio.sleep(0)
+
+interrupts.listen()
+try:
+    interrupts.run(work())
+except KeyboardInterrupt:
+    print(interrupts.run(asyncio.sleep(0, "tidied")))
+"""
+
+
+@pytest.mark.parametrize("moment", ["_make_self_pipe", "sleep", "close"])
+def test_signals_end_a_benchmark_in_good_order_at_any_moment_of_a_loop(moment):
+    command = [sys.executable, "-c", SIGNALLED, moment]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=HANG_SECONDS)
+    assert (done.stdout, done.stderr) == ("tidied\n", "")

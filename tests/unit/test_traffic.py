@@ -248,6 +248,11 @@ def test_a_body_goes_to_its_own_api(write):
     assert routes == ["responses", "messages", "completions", "chat/completions"]
 
 
+def test_a_log_that_also_has_lengths_still_counts_seconds(write):
+    log = ({"timestamp": 60 * n, "prompt": "a", "input_length": 1} for n in range(2))
+    assert [request.seconds for request in read(write(jsonl(*log)))] == [0, 60]
+
+
 def test_turns_that_name_their_parents_are_a_session(write):
     links = enumerate([-1, -1, 0, 2])
     trace = (

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from serve.bench.traffic.fields import BODIES, PROMPTS
 from serve.bench.traffic.records import Record
 
 
@@ -13,7 +14,8 @@ def counts_milliseconds(first: Iterable[Record]) -> bool:
     whole = all(
         str(record.get("timestamp", 0)).removesuffix(".0").isdecimal() for record in records
     )
-    is_trace = "hash_ids" in keys or (whole and "input_length" in keys)
+    has_text = not keys.isdisjoint((*PROMPTS, *BODIES))
+    is_trace = "hash_ids" in keys or (whole and "input_length" in keys and not has_text)
     return is_trace and "timestamp" in keys and "chat_id" not in keys
 
 

@@ -8,9 +8,7 @@ from typing import Any
 import httpx
 
 from drafting.errors import PacelineError
-from serve.http.client import require_success, unreachable
-
-_BAD_REQUEST, OVERLOADED = (400, 404, 413, 422), (429, 503)
+from serve.http.client import RefusedError, require_success, unreachable
 
 
 @dataclass(frozen=True)
@@ -30,14 +28,6 @@ class Answer:
     """Those after the first, in each of its choices."""
 
 
-class RefusedError(PacelineError):
-    """The server works, but not for this request."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 async def ask(client: httpx.AsyncClient, call: Call, due: float) -> Answer:
     """Times count from when it was `due`, so that a late start hides no wait.
 
@@ -48,7 +38,7 @@ async def ask(client: httpx.AsyncClient, call: Call, due: float) -> Answer:
         async with client.stream("POST", call.route, content=call.content, headers=headers) as got:
             if not got.is_success:
                 await got.aread()
-                _refuse(got)
+                require_success(got)
             async for line in got.aiter_lines():
                 if not line.startswith("data:") or line.endswith("[DONE]"):
                     continue
@@ -70,15 +60,6 @@ async def ask(client: httpx.AsyncClient, call: Call, due: float) -> Answer:
     ended = time.perf_counter()
     decoded = max(tokens / call.choices - 1, 0) if first else 0
     return Answer(tokens, (first or ended) - due, ended - (first or ended), decoded)
-
-
-def _refuse(response: httpx.Response) -> None:
-    try:
-        require_success(response)
-    except PacelineError as error:
-        if response.status_code in (*_BAD_REQUEST, *OVERLOADED):
-            raise RefusedError(response.status_code, str(error)) from None
-        raise
 
 
 def _has_output(chunk: dict[str, Any]) -> bool:

@@ -60,6 +60,7 @@ class Comparison:
         self._taken: dict[int, Turn] = {}
         self._notes: list[str] = []
         self._note(file_notes(load))
+        self._has_made_up_text = has_made_up_text(load)
         if waits := [turn.arrivals[-1] for turn in load.turns() if turn.arrivals]:
             tell(f"Each arm's requests will arrive over {timedelta(seconds=round(sum(waits)))}")
 
@@ -192,7 +193,7 @@ class Comparison:
             reused_prompts=len(sent) - len(set(sent)),
             salted=ours.endpoint.takes_salt,
             notes=self._notes,
-            made_up_text=has_made_up_text(self._load),
+            made_up_text=self._has_made_up_text,
         )
         results.verdict = verdict(results)
         return results

@@ -14,20 +14,22 @@ from typing import Any
 import httpx
 
 from drafting.errors import PacelineError
-from serve.bench.answers import OVERLOADED, Answer, Call, RefusedError, ask
+from serve.bench.answers import Answer, Call, ask
 from serve.bench.bodies import Endpoint, digest, requests
 from serve.bench.counters import read_counters
 from serve.bench.load import Load
+from serve.bench.omissions import has_made_up_text
 from serve.bench.results import Phase, Refusals, Spread
 from serve.bench.traffic.request import COMPLETIONS, Request
 from serve.bench.traffic.synthetic import WORDS
 from serve.bench.turn import Turn
-from serve.http.client import call, client_options, model_name, speculation
+from serve.http.client import RefusedError, call, client_options, model_name, speculation
 
 _WARM_UP = "Count from one to twenty in words."
 _SAMPLE_K_SECONDS = 3.0
 _COUNTS_SETTLE_SECONDS = 1.0
 MAX_STREAMS = 4096
+_BAD_REQUEST, _OVERLOADED = (400, 404, 413, 422), (429, 503)
 
 
 async def warm_up(url: str, load: Load) -> Endpoint:
@@ -36,7 +38,7 @@ async def warm_up(url: str, load: Load) -> Endpoint:
         cards = (await call(client, "GET", "/v1/models"))["data"]
         names = tuple(str(card.get("id")) for card in cards)
         endpoint = Endpoint(url, model, cards[0].get("owned_by") == "vllm", names)
-        if any(request.lengths for turn in load.turns() for request in turn.requests):
+        if has_made_up_text(load):
             body = {"model": model, "prompt": WORDS, "add_special_tokens": False}
             with contextlib.suppress(PacelineError, LookupError):  # then words stand for tokens
                 tokens = (await call(client, "POST", "/tokenize", body))["tokens"]
@@ -99,8 +101,9 @@ class _Sender:
                 try:
                     self.answers.append(await ask(client, self._calls[number], due))
                 except RefusedError as refusal:
-                    if refusal.status in OVERLOADED and not arrivals:
-                        raise  # the server does not take this many streams
+                    # Only an open loop may overload it. Streams beyond its limit would spin.
+                    if refusal.status not in _BAD_REQUEST + (_OVERLOADED if arrivals else ()):
+                        raise
                     self.refused.append((self._turn.requests[number], refusal))
                 finally:
                     self.idle.append(client)

@@ -10,7 +10,7 @@ import httpx
 from drafting.errors import PacelineError
 from drafting.fleet.status import Status
 from serve.bench.interrupts import interrupts
-from serve.http.client import base_url, call, client_options, speculation
+from serve.http.client import RefusedError, base_url, call, client_options, speculation
 
 _SPREAD_SECONDS = 2.0
 """Within which the replicas that did not answer have a pin too."""
@@ -23,8 +23,8 @@ class Pins:
         self._url = url
         try:
             self.status = status = self._status()
-        except PacelineError as error:
-            if "answered 404" not in str(error):
+        except RefusedError as error:
+            if error.status != 404:
                 raise
             raise PacelineError(
                 f"--k pins K through Paceline's /speculation, but {error}\nGive a Paceline "

@@ -17,6 +17,14 @@ _PIN_SECONDS = 60
 """A pin gets 503 while the Autotuner is late or restarting, and is sent again for this long."""
 
 
+class RefusedError(PacelineError):
+    """The server answered, with an error."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 def base_url(url: str) -> str:
     """The server's root, from any form in which people have its address at hand."""
     url = url if "://" in url else f"http://{url}"
@@ -55,9 +63,8 @@ def require_success(response: httpx.Response) -> None:
     if not response.is_success:
         needed = ADMIN_KEY if response.request.method == "PUT" else API_KEY
         cure = f"; set {needed}" if response.status_code in (401, 403) else ""
-        raise PacelineError(
-            f"{response.url} answered {response.status_code}: {response.text[:300]}{cure}"
-        )
+        told = f"{response.url} answered {response.status_code}: {response.text[:300]}{cure}"
+        raise RefusedError(response.status_code, told)
 
 
 async def call(client: httpx.AsyncClient, method: str, path: str, body: Any = None) -> Any:

@@ -17,6 +17,7 @@ from serve.bench.bodies import Endpoint
 from serve.bench.choices import Choices
 from serve.bench.driver import measure
 from serve.bench.omissions import file_notes
+from serve.bench.pins import Pins
 from serve.bench.report import render
 from serve.bench.results import Refusals, Spread, read_results
 from serve.bench.summary import caveats, rows
@@ -137,6 +138,9 @@ class Recorder(BaseHTTPRequestHandler):
         chunk = {"choices": [{"delta": {"content": "x"}}], "usage": {"completion_tokens": 2}}
         self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
 
+    def do_GET(self):
+        self.send_error(404)
+
     def log_message(self, *_):
         pass
 
@@ -179,6 +183,11 @@ def test_refusals_are_counted_unless_they_leave_nothing_to_measure(log, recorder
         recorder.take(log(records[1]))
     with pytest.raises(PacelineError, match="answered 500"):
         recorder.take(log(*at([0, 0], ["a", "500"])))
+
+
+def test_pins_on_another_server_are_refused_with_the_cure(recorder):
+    with pytest.raises(PacelineError, match=r"(?s)answered 404.*or leave --k out"):
+        Pins(f"127.0.0.1:{recorder.server_port}", [None, 0])
 
 
 def results_of(kind, *arms):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from cluster.placement.capacity import Demand
 from drafting.errors import Fault
 from serve.config import Config
 from serve.config.schema_faults import dotted, mappings
@@ -30,9 +31,9 @@ def _product(factors: dict[str, int]) -> str:
     return " x ".join(named)
 
 
-def _devices(config: Config) -> int:
+def _devices(demand: Demand) -> int:
     """At the most replicas. A share of a GPU, and an engine on a CPU, count as one."""
-    return sum(max(0, d.replicas) * d.stages * math.ceil(d.devices) for d in config.demands())
+    return max(0, demand.replicas) * demand.stages * math.ceil(demand.devices)
 
 
 def replica_faults(config: Config) -> Iterator[Fault]:
@@ -52,7 +53,10 @@ def total_faults(apps: Sequence[tuple[int, Mapping[str, Any], Config]]) -> Itera
         key = dotted("applications", apps[MAX_APPLICATIONS][0])
         yield Fault(key, f"{limit}; serve the rest on another cluster")
         return
-    totals = [0 if any(replica_faults(config)) else _devices(config) for *_, config in apps]
+    totals = [
+        0 if any(replica_faults(config)) else sum(map(_devices, config.demands()))
+        for *_, config in apps
+    ]
     replicas = sum(max(0, demand.replicas) for *_, config in apps for demand in config.demands())
     if sum(totals) <= MAX_DEVICES and replicas * len(apps) > _MAX_COMPARISONS:
         yield Fault(
@@ -62,7 +66,7 @@ def total_faults(apps: Sequence[tuple[int, Mapping[str, Any], Config]]) -> Itera
         )
     if sum(totals) > MAX_DEVICES:
         index, document, config = apps[totals.index(max(totals))]
-        demand = max(config.demands(), key=lambda d: d.replicas * d.stages * math.ceil(d.devices))
+        demand = max(config.demands(), key=_devices)
         factors = {"replicas": demand.replicas}
         factors |= _factors(config) if demand.key == "target" else {}
         yield Fault(

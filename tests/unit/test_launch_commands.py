@@ -134,6 +134,7 @@ def test_a_containers_paths_port_and_variables_become_the_hosts(tmp_path):
         ("export PATH=/opt:$PATH; vllm serve m", "PATH is left out"),
         ("docker run --env-file none vllm-openai m", "--env-file are left out: cannot read none"),
         ("docker run -e no_proxy=$no_proxy vllm-openai m", "no_proxy is left out"),
+        ("GPU_DEVICE_ORDINAL=0,1 vllm serve m", "Ray gives each replica its GPUs"),
         ("VLLM_HOST_IP=$(hostname -i) vllm serve m", "each node has its own"),
         ("docker run -v /p.py:/lib/site-packages/v/p.py vllm-openai m", "mount over /lib/site"),
         ("EnvironmentFile=/etc/v\nExecStart=vllm serve m", "EnvironmentFile is left out"),

@@ -9,7 +9,7 @@ def kept_variables(env: dict[str, str], notes: list[str]) -> dict[str, str]:
     for name, value in env.items():
         if is_secret_variable(name, value):
             notes.append(f"{name} is left out, since Ray logs configs; set it in the environment")
-        elif name.endswith("_VISIBLE_DEVICES"):
+        elif name.endswith(("_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")):
             notes.append(f"{name} is left out, since Ray gives each replica its GPUs")
         elif name == "VLLM_HOST_IP":
             notes.append(f"{name} is left out, since each node has its own; set it there")

@@ -51,6 +51,14 @@ def converted(command):
         'f()\n{ local N=2; { M=m; }; }\nN=1; B=2 f x; vllm serve $M $N ${1:-none} "$@"',
         'set -- m --seed 1; A=(--x --y); bash -c "vllm serve $* ${A[*]}"',
         'M=o/m; N=3; vllm serve $M ${M##*/} "$(basename "$M")" $((2 * N)) $(($N-1))',
+        'Q=fp8; if [ "$Q" = int4 ]; then K=1; elif [[ $Q == "fp8" ]]; then K=2; export A=1\n'
+        "else K=3; export B=1; fi; vllm serve m $K",
+        'N=0; E=(); if [ "$N" -gt 0 ] || [ -n "${X:-}" ]; then E+=(-n $N); fi; vllm serve m $E',
+        'E=1; [ $E != 0 ] && F=a || F=b; [ -z "$E" ] && G=c || G=d; vllm serve m $F $G',
+        "A=1; B=1; [ $A = 2 ] && { A=3; B=3; }; [ $A = 2 ] && A=4 && B=4; vllm serve m $A $B",
+        "P=1; while [[ $# -gt 0 ]]; do case $1 in -p) P=$2;; esac; shift; done; vllm serve m $P",
+        "M=b; if [ $M = a ]; then vllm serve a; else vllm serve b; fi",
+        "if [ a = a ]; then if [ a = b ]; then N=1; else N=2; fi; else N=3; fi; vllm serve m $N",
     ],
 )
 def test_words_and_variables_are_those_that_bash_gives(script, tmp_path):
@@ -82,6 +90,9 @@ def test_words_and_variables_are_those_that_bash_gives(script, tmp_path):
         "export A=1 B=2; docker run --env A --init --group-add $(id -g) vllm-openai o/m -tp 2",
         'I=vllm/vllm-openai; docker run -e "A=1" -v $CACHE:/root/.cache $I o/m -tp 2',
         "docker run -e A=1 $IMAGE --model o/m -tp 2",
+        "docker run -e A=1 vllm/vllm-openai-rocm:$TAG o/m -tp 2",
+        "cat > go.sh <<'E'\n#!/bin/sh\nexport A=1\nvllm serve o/m -tp 2\nE\nchmod +x go.sh",
+        'if [ "${1:-}" = start ]; then export A=1; vllm serve o/m -tp 2; fi',
         "docker run -e A=1 --entrypoint vllm any serve o/m -tp 2",
         """podman run -e A=1 --entrypoint '["vllm", "serve"]' any o/m -tp 2""",
         'docker run -e A=1 --entrypoint "" any vllm serve o/m -tp 2',
@@ -132,6 +143,9 @@ def test_a_containers_paths_port_and_variables_become_the_hosts(tmp_path):
         ("docker run -e HF_TOKEN=<your token> vllm-openai m", "HF_TOKEN is left out"),
         ("HTTP_PROXY=http://me:secret@proxy vllm serve m", "HTTP_PROXY is left out"),
         ("export PATH=/opt:$PATH; vllm serve m", "PATH is left out"),
+        ("export LD_LIBRARY_PATH=/opt:${LD_LIBRARY_PATH:-}; vllm serve m", "_PATH is left out"),
+        ("export PATH=/opt${PATH:+:$PATH}; vllm serve m", "PATH is left out"),
+        ("docker run -v /hf:/root/.cache/huggingface vllm-openai m", "in /hf; to use them"),
         ("docker run --env-file none vllm-openai m", "--env-file are left out: cannot read none"),
         ("docker run -e no_proxy=$no_proxy vllm-openai m", "no_proxy is left out"),
         ("GPU_DEVICE_ORDINAL=0,1 vllm serve m", "Ray gives each replica its GPUs"),
@@ -179,6 +193,12 @@ def test_what_is_left_out_is_told(command, told):
         ("".join(f"f{n}() {{ f{n + 1}; f{n + 1}; }}\n" for n in range(40)), "too often"),
         ("N=1; if [ $X ]; then N=2; fi; vllm serve m -tp $N", r"\$N .* a condition"),
         ("N=1; [ $X ] && N=2; vllm serve m -tp $N", r"\$N .* a condition"),
+        ("N=1; if ls x && [ a = a ]; then N=2; fi; vllm serve m -tp $N", r"\$N .* a condition"),
+        ("N=1; if ! [ a = a ]; then N=2; fi; vllm serve m -tp $N", r"\$N .* a condition"),
+        ("N=1; if [[ ab == a* ]]; then N=2; fi; vllm serve m -tp $N", r"\$N .* a condition"),
+        ("if ls x; then N=1; elif [ a = a ]; then N=2; fi; vllm serve m -tp $N", "a condition"),
+        ("N=1; [ -d x ] && { true; N=2; }; vllm serve m -tp $N", r"\$N .* a condition"),
+        ("docker run own-image m --seed 1", "write `vllm serve MODEL` and its options after"),
         ("for N in 1 2; do vllm serve m -tp $N; done", r"\$N .* a loop"),
         ("docker run $OPTIONS -e A=1 any vllm serve m", r"\$OPTIONS is a shell variable"),
         ("docker run -v $DIR:/m vllm-openai /m/x", r"\$DIR is a shell variable"),
@@ -250,6 +270,16 @@ def test_a_script_is_read_from_its_file_with_the_options_beside_it(tmp_path):
     assert converted("model: m\nseed: 4")[0]["engine_args"] == {"seed": 4}
     written = "S=3\ncat > o.yaml <<EOF\nseed: $S\nEOF\nvllm serve m --config ./o.yaml"
     assert converted(written)[0]["engine_args"] == {"seed": 3}
+
+
+def test_the_file_of_options_is_the_one_that_the_running_branch_writes():
+    one, two = (f"cat > o.yaml <<E\nseed: {seed}\nE\n" for seed in (1, 2))
+    script = f"if [ a = a ]; then {one}else {two}fi; vllm serve m --config o.yaml"
+    assert converted(script)[0]["engine_args"] == {"seed": 1}
+
+
+def test_an_image_built_on_vllms_serves_the_folder_mounted_as_its_model():
+    assert converted("docker run -v /srv/m:/model own-vllm /model")[0]["model"] == "/srv/m"
 
 
 def test_init_never_writes_over_the_file_that_it_converts(tmp_path):

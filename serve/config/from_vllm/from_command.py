@@ -30,6 +30,7 @@ def from_command(
     require_known(*words)
     settings = _take_settings(words, launch, folder)
     env = kept_variables({name: container.on_host(v) for name, v in launch.env.items()}, notes)
+    notes += _moved_cache(container, env)
     renamed: dict[str, str] = {}
     server = Server(
         _on_host(words, container, renamed),
@@ -50,6 +51,15 @@ def from_command(
         "args": args,
     }
     return {"http_options": _http_options(reading.options, container), "applications": [app]}
+
+
+def _moved_cache(container: Container, env: dict[str, str]) -> list[str]:
+    """The weights would otherwise be downloaded again."""
+    cache = container.on_host(inside := "/root/.cache/huggingface")
+    is_found = cache in (inside, os.path.expanduser("~/.cache/huggingface")) or "HF_HOME" in env
+    if is_found or why_unknown(cache):
+        return []
+    return [f"the container kept its models in {cache}; to use them, set HF_HOME to that"]
 
 
 def _without_needless_values(words: list[str]) -> list[str]:

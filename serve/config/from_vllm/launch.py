@@ -14,7 +14,7 @@ from serve.config.from_vllm.shell_words import require_known, why_unknown
 EXAMPLE = "give a line such as 'VLLM_ROCM_USE_AITER=1 vllm serve MODEL --tensor-parallel-size 2'"
 _ONLY_MENTION = ("echo", "printf", "cat", "grep", "pgrep", "pkill", "alias", "trap", "log")
 _SHELLS = re.compile(r"(.*/)?((ba|z|da)?sh|python[\d.]*|sleep|tail|[^/]*\.(sh|py))")
-_MODEL = re.compile(r"serve$|--|[\w/][\w.-]*/[\w./-]+$")  # or an option
+_MODEL = re.compile(r"serve$|--|/models?/?$|[\w/][\w.-]*/[\w./-]+$")  # or an option
 _ENGINE_VARIABLES = ("VLLM_", "NCCL_", "HSA_", "AITER_", "PYTORCH_", "SAFETENSORS_")
 _FOR_GPUS = re.compile(r"vllm|rocm|torch|cuda|\0")  # or an image that is unknown
 _MAX_NESTING = 4
@@ -39,6 +39,16 @@ class _Search:
     """One that started without a server. Guides go on with what to type inside it."""
     files: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    def launches(self) -> Iterator[Launch]:
+        """Guides often write a script with `cat`, and never show it started."""
+        first = next(found := self.in_text(self.text, {}, None, 0), None)
+        if first:
+            yield first
+            yield from found
+        else:
+            for script in [text for text in self.files.values() if text.startswith("#!")]:
+                yield from self.in_text(script, {}, None, 1)
 
     def in_text(
         self, text: str, env: dict[str, str], inside: Container | None, depth: int
@@ -100,16 +110,21 @@ def find_launch(text: str) -> Launch:
     unread = re.findall(r"(?m)^[ \t]*(EnvironmentFile(?==)|ENV \w+(?= ))", text)
     notes = [f"{key} is left out; write each variable as `export NAME=VALUE`" for key in unread]
     try:
-        launches = _Search(text, notes=notes).in_text(text, {}, None, 0)
+        launches = _Search(text, notes=notes).launches()
         first, second = next(launches, None), next(launches, None)
     except RecursionError:
         raise PacelineError("its quotes and brackets are nested too deeply; simplify it") from None
     if not first and "LLMConfig" in text:
         raise PacelineError("this is Python, which is not run; write its LLMConfig's keys as YAML")
+    if not first and re.search(r"(docker|podman) run", text):
+        raise PacelineError(
+            "there is no `vllm serve` in it, and no model after a vllm-openai image; write "
+            "`vllm serve MODEL` and its options after the image's name"
+        )
     if not first:
         raise PacelineError(f"there is no `vllm serve` in it; {EXAMPLE}")
     if second:
-        first.notes.append("only the first server is converted; convert each of the rest by itself")
+        first.notes.append("only the first server that it starts is converted; give each by itself")
     return first
 
 
@@ -126,8 +141,6 @@ def _server_words(container: Container) -> list[str] | None:
         return None
     if words[0].partition("=")[0] == "--model":
         return words
-    if why_unknown(image):  # it may hold options of Docker's too
-        return [container.image]
     if re.search(r"vllm-(openai|cpu)", image) or ("vllm" in image and _MODEL.match(words[0])):
         return words[words[0] == "serve" :]
-    return None
+    return [container.image] if why_unknown(image) else None  # it may hold Docker's options too

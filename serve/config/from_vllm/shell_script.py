@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from drafting.errors import PacelineError
+from serve.config.from_vllm.shell_conditions import Block, outcome, undecided
 from serve.config.from_vllm.shell_syntax import Statement, statements
-from serve.config.from_vllm.shell_words import Variables, expand, expand_text, expand_value, unknown
+from serve.config.from_vllm.shell_words import Variables, expand, expand_text, expand_value
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.S)
 _OPENING, _CLOSING = ("if", "case", "for", "while", "until"), ("fi", "esac", "done")
@@ -34,8 +35,9 @@ class Shell:
     files: dict[str, str] = field(default_factory=dict)
     """Those that the script writes from here-documents."""
     exports_all: bool = False
-    _blocks: list[tuple[Variables, set[str]]] = field(default_factory=list)
-    """For each open condition or loop, the variables before it and the names that it has set."""
+    _blocks: list[Block] = field(default_factory=list)
+    _succeeded: bool | None = None
+    """The last command, if that is known."""
     _functions: dict[str, list[Statement]] = field(default_factory=dict)
     _called: set[str] = field(default_factory=set)
     _scopes: list[tuple[str, set[str]]] = field(default_factory=list)
@@ -43,14 +45,23 @@ class Shell:
     _steps: int = 0
 
     def calls(self, text: str) -> Iterator[Call]:
-        """Each program that the text would start, on any of its branches."""
-        yield from self._follow(statements(text))
+        """Each program that the text may start, and then those on branches that it skips."""
+        skipped = []
+        for call in self._follow(statements(text)):
+            if self._skips():
+                skipped.append(call)
+            else:
+                yield call
+        yield from skipped
         for name in list(self._functions):  # one may have been pasted without its call
             if name not in self._called:
                 yield from self._enter(Call([name], {}))
 
+    def _skips(self) -> bool:
+        return any(block.runs is False for block in self._blocks)
+
     def _follow(self, block: list[Statement]) -> Iterator[Call]:
-        previous = ""
+        follows_test = False
         for statement in block:
             self._steps += bool(self._scopes)
             if self._steps > _MAX_STEPS:
@@ -58,16 +69,25 @@ class Shell:
             if statement.body is not None:
                 self._functions[statement.words[0]] = statement.body
                 continue
-            words = self._past_keywords(statement)
-            guarded = statement.after == "||" or (statement.after == "&&" and previous in _TESTS)
+            guarded = statement.after == "||" or (statement.after == "&&" and follows_test)
+            before = self._succeeded
+            runs = None if before is None else before == (statement.after == "&&")
+            is_group = statement.words[0] == "{"
             if guarded:
-                self._blocks.append((dict(self.variables), set()))
+                self._blocks.append(Block(dict(self.variables), "{" if is_group else "", runs))
+            words = self._past_keywords(statement)
+            succeeded = None if "!" in statement.words else outcome(words, self.variables)
             if call := self._step(words, statement):
                 is_function = "".join(call.words[:1]) in self._functions
                 yield from self._enter(call) if is_function else [call]
-            if guarded:
+            if guarded and not is_group:
                 self._close_block()
-            previous = "".join(words[:1])
+                # An assignment succeeds, as in `[ … ] && A=1 || A=2`.
+                succeeded = (succeeded if call else True) if runs else before
+            elif statement.after == "&&":  # after a program, which may have failed
+                succeeded = None
+            self._succeeded = succeeded
+            follows_test = (guarded and follows_test) or "".join(words[:1]) in _TESTS
 
     def _enter(self, call: Call) -> Iterator[Call]:
         name, *arguments = call.words
@@ -89,29 +109,29 @@ class Shell:
     def _past_keywords(self, statement: Statement) -> list[str]:
         words = list(statement.words)
         if statement.after == ";;":
-            self._next_branch()
+            self._end_branch()
         while words and words[0] in _KEYWORDS:
             keyword = words.pop(0)
+            block = self._blocks[-1] if self._blocks else Block({}, "")
             if keyword in _OPENING:
-                self._blocks.append((dict(self.variables), set()))
+                self._blocks.append(Block(dict(self.variables), keyword))
             elif keyword in ("elif", "else"):
-                self._next_branch()
-            elif keyword in _CLOSING:
+                self._end_branch()
+            elif keyword in _CLOSING or (keyword, block.keyword) == ("}", "{"):
                 self._close_block()
+            if keyword in ("then", "else") or (keyword, block.keyword) == ("do", "while"):
+                block.start_branch(keyword == "else" or self._succeeded)
             if keyword == "for" and words:
-                self.variables[words[0]] = [_undecided(words[0])]
+                self.variables[words[0]] = [undecided(words[0])]
         return words
 
-    def _next_branch(self) -> None:
+    def _end_branch(self) -> None:
         if self._blocks:
-            before, changed = self._blocks[-1]
-            changed |= {name for name, value in self.variables.items() if before.get(name) != value}
-            self.variables = dict(before)
+            self.variables = self._blocks[-1].end_branch(self.variables)
 
     def _close_block(self) -> None:
-        self._next_branch()
-        for name in self._blocks.pop()[1] if self._blocks else ():
-            self.variables[name] = [_undecided(name)]
+        if self._blocks:
+            self.variables = self._blocks.pop().close(self.variables)
 
     def _step(self, words: list[str], statement: Statement) -> Call | None:
         count = next((n for n, w in enumerate(words) if not ASSIGNMENT.fullmatch(w)), len(words))
@@ -172,12 +192,6 @@ class Shell:
             delimiter, text = statement.here
             text = text if delimiter[0] in "'\"\\" else expand_text(text, self.variables)
             if statement.output and words[0] == "cat":
-                self.files[expand_value(statement.output, self.variables)] = text
+                path = expand_value(statement.output, self.variables)
+                self.files[path] = self.files.get(path, text) if self._skips() else text
         return Call(self._expand(words), env, text)
-
-
-def _undecided(name: str) -> str:
-    return unknown(
-        f"${name} is a shell variable that a condition or a loop sets, and nothing is run here; "
-        "give it one value"
-    )

@@ -20,6 +20,8 @@ _PARAMETER = re.compile(r"\$\{?(\w+|[@*])(\[[@*]\])?(?:(:?)([-=+?])(.*))?", re.S
 _LATER_ARGUMENTS = re.compile(r"\$\{@:([1-9])\}")
 _LAST_PART = re.compile(r"""\$\{(\w+)##\*/\}|\$\(basename "?\$\{?(\w+)\}?"?\)""")
 _ARITHMETIC = re.compile(r"\$\(\( *(\$?\w+) *([-+*]) *(\$?\w+) *\)\)")
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
+"""Taken for unset, `PATH=/x:${PATH:-}` would replace what the nodes have."""
 _OPERATIONS = {"+": add, "-": sub, "*": mul}
 
 
@@ -102,6 +104,8 @@ def _piece(piece: str, variables: Variables, in_quotes: bool, splits: bool) -> s
 
 def _derived(piece: str, variables: Variables) -> str | None:
     """The few computed values that launch scripts favour, such as a model's short name."""
+    if piece == "$#":
+        return str(len(variables.get("@", [])))
     if match := _LATER_ARGUMENTS.fullmatch(piece):
         return _BREAK.join(variables.get("@", [])[int(match[1]) - 1 :])
     if (match := _LAST_PART.fullmatch(piece)) and (path := variables.get(match[1] or match[2])):
@@ -126,6 +130,8 @@ def _parameter(written: re.Match[str], variables: Variables, in_quotes: bool, sp
         items = arguments[int(name) - 1 : int(name)] or None
     value = (" " if is_array == "[*]" else _BREAK).join((items or [])[: None if is_array else 1])
     is_set = bool(value if colon else items)
+    if items is None and name in _SEARCH_PATHS:
+        operator = None
     if operator == "+" and not why_unknown(value):
         return _expanded(other, variables, in_quotes, splits) if is_set else ""
     if operator in ("-", "=") and not is_set:

@@ -163,6 +163,9 @@ def test_options_are_read_as_vllm_reads_them(sound, words, expected):
          {"mm_processor_cache_gb": 0, "limit_mm_per_prompt": {"image": 2, "video": 0}}),
         ("""-O '{"level": 3, "full_cuda_graph": true, "use_inductor": true}'""",
          {"compilation_config": {"mode": 3, "cudagraph_mode": "FULL"}}),
+        ("--attention_config.use_fp4_indexer_cache=True",
+         {"attention_config": {"indexer_kv_dtype": "mxfp4"}}),
+        ("-ac.use_fp4_indexer_cache False", {"attention_config": {}}),
         ("-O.pass_config.enable_noop true",
          {"compilation_config": {"pass_config": {"eliminate_noops": True}}}),
     ],
@@ -309,6 +312,14 @@ def test_a_speculators_checkpoint_drafts_for_its_verifier_as_in_vllm(sound, tmp_
     assert args["target"]["engine_args"] == {"served_model_name": "s"}
 
 
+@pytest.mark.parametrize(
+    ("layers", "drafter"), [(1, {"method": "mtp"}), (0, {"method": "draft_model", "model": "m"})]
+)
+def test_a_target_named_as_its_own_drafter_uses_its_mtp_layers(sound, tmp_path, layers, drafter):
+    checkpoint(tmp_path / "m", num_nextn_predict_layers=layers)
+    assert args_of(sound("vllm serve m -sc.model m")[0])["drafter"] == drafter
+
+
 def test_a_model_out_of_reach_is_converted_with_a_note(sound):
     document, notes = sound("vllm serve o/unseen")
     assert args_of(document)["target"]["model"] == "o/unseen"
@@ -383,6 +394,32 @@ def test_ray_serve_llms_models_become_applications_behind_a_gateway(
         *("target_ongoing_requests", "min_replicas", "swap_space"),
     ):
         assert left_out in notes
+
+
+def test_stages_of_ray_serve_llm_may_still_span_nodes(sound):
+    sizes = "engine_kwargs: {tensor_parallel_size: 4, pipeline_parallel_size: 2}"
+    target = args_of(sound(SMALL + sizes)[0])["target"]
+    assert (target["pipeline_parallel_size"], target["engine_args"]) == (2, {})
+
+
+def test_the_keys_of_ray_serve_llms_first_releases_convert(sound):
+    document, _ = sound(SMALL + "llm_engine: VLLMEngine\ntensor_parallelism: {degree: 4}")
+    assert args_of(document)["target"]["tensor_parallel_size"] == 4
+
+
+APPLICATION = "applications: [args: {llm_configs: [model_loading_config: {model_id: m}]}]"
+
+
+def test_an_anyscale_service_keeps_its_variables_and_loses_its_own_keys(sound):
+    document, notes = sound(f"name: s\nimage_uri: i\nenv_vars: {{A: '1'}}\n{APPLICATION}")
+    assert document["applications"][0]["runtime_env"] == {"env_vars": {"A": "1"}}
+    assert "left out name, image_uri" in notes
+
+
+@pytest.mark.parametrize("above", ["", "spec:\n"])
+def test_an_excerpt_of_a_ray_service_converts(sound, above):
+    document, _ = sound(f"{above}  serveConfigV2: |\n    {APPLICATION}")
+    assert args_of(document)["target"]["model"] == "m"
 
 
 def test_one_model_needs_no_gateway(sound):

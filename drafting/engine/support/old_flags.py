@@ -47,7 +47,7 @@ def _task(task: Any) -> dict[str, Any]:
 
 
 def _switch(key: str, value: Any) -> Callable[[Any], dict[str, Any]]:
-    return lambda on: {key: value} if on else {}
+    return lambda on: {key: value} if on and on != "False" else {}  # a dotted one stays text
 
 
 _REWRITTEN: dict[str, Callable[[Any], dict[str, Any]]] = {
@@ -55,6 +55,7 @@ _REWRITTEN: dict[str, Callable[[Any], dict[str, Any]]] = {
     "disable_mm_preprocessor_cache": _switch("mm_processor_cache_gb", 0),
     "enable_multimodal_encoder_data_parallel": _switch("mm_encoder_tp_mode", "data"),
     "compilation_config.full_cuda_graph": _switch("compilation_config.cudagraph_mode", "FULL"),
+    "attention_config.use_fp4_indexer_cache": _switch("attention_config.indexer_kv_dtype", "mxfp4"),
 }
 
 _GONE_SPECULATIVE_SWITCHES = (

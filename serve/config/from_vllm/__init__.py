@@ -58,6 +58,9 @@ def _convert(command: str, accelerator: str | None, notes: list[str]) -> dict[st
 
     name = command if is_file else "the text"
     source = read_serve_document(text, Place(name))
+    match source.value:
+        case {"serveConfigV2": str(inner)} | {"spec": {"serveConfigV2": str(inner)}}:
+            source = read_serve_document(inner, Place(f"the serveConfigV2 of {name}"))
     if document := as_serve_config(source.value):
         if source.ray_service:
             notes.append("only serveConfigV2 is converted; `paceline render` prints a RayService")

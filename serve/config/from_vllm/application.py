@@ -45,7 +45,7 @@ def application_args(
     target = {
         "model": options.pop("model"),
         "accelerator": accelerator or server.accelerator or ("cpu" if on_cpu else "MI355X"),
-        **_take_layout(options, notes),
+        **_take_layout(options, server.on_ray, notes),
         **({"replicas": server.replicas} if server.replicas else {}),
         "engine_args": options,
     }
@@ -58,7 +58,7 @@ def application_args(
     return args
 
 
-def _take_layout(options: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+def _take_layout(options: dict[str, Any], on_ray: bool, notes: list[str]) -> dict[str, Any]:
     """The sizes that are Paceline's own keys. What Ray does in vLLM's place is removed."""
     layout = {"tensor_parallel_size": options.pop("tensor_parallel_size", 1)}
     ranks, stages, copies, nodes = (
@@ -69,7 +69,7 @@ def _take_layout(options: dict[str, Any], notes: list[str]) -> dict[str, Any]:
         )
     )
     nodes += options.get("nnodes") == UNKNOWN  # nobody passes a variable that is always 1
-    on_ray = options.get("distributed_executor_backend") == "ray"
+    on_ray |= options.get("distributed_executor_backend") == "ray"
     spans_nodes = stages > 1 and (on_ray or nodes > 1 or ranks * stages > _GPUS_A_NODE)
     if spans_nodes:
         layout["pipeline_parallel_size"] = options.pop("pipeline_parallel_size")

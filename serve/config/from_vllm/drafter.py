@@ -3,6 +3,7 @@
 from typing import Any
 
 from drafting.checks.checkpoint import Checkpoint, UnreachableError, read_checkpoint, read_config
+from drafting.checks.lengths import MTP_LAYERS
 from drafting.engine.support.command_line import option_name, refuse_quoted_variable
 from drafting.engine.support.flags import method_by_name
 from drafting.errors import PacelineError
@@ -39,6 +40,8 @@ def take_drafter(options: dict[str, Any], notes: list[str]) -> dict[str, Any] | 
             f"{', '.join(given)} is given without a drafter; name its `method` or `model` in "
             "--speculative-config, or remove it"
         )
+    if not written and model == options["model"] and _may_have_mtp(options):
+        model, written = None, "mtp"  # as vLLM reads it, and no second copy of the target
     method = str(written or _method_of(str(model), given.get("revision")))
     method = "mtp" if method.endswith("_mtp") else _SAME_METHOD.get(method, method)
     k = given.pop("num_speculative_tokens", None)
@@ -63,6 +66,11 @@ def checkpoint_of(model: str, revision: Any, whole: bool = False) -> Checkpoint 
         return (read_checkpoint if whole else read_config)(model, revision and str(revision))
     except (UnreachableError, PacelineError, OSError):
         return None
+
+
+def _may_have_mtp(options: dict[str, Any]) -> bool:
+    target = checkpoint_of(options["model"], options.get("revision"))
+    return not target or bool(target.number(*MTP_LAYERS))
 
 
 def _method_of(model: str, revision: Any) -> str:

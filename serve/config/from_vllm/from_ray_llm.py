@@ -39,9 +39,16 @@ def as_serve_config(document: Any) -> dict[str, Any] | None:
 def from_ray_llm(
     document: dict[str, Any], folder: Path, accelerator: str | None, notes: list[str]
 ) -> dict[str, Any]:
-    """Other applications, and the keys beside `applications`, stay as they are."""
+    """Other applications, and Serve's keys beside `applications`, stay as they are."""
+    from ray.serve.schema import ServeDeploySchema
+
+    # An Anyscale service has keys of its own there.
+    foreign = {k: v for k, v in document.items() if k not in ServeDeploySchema.model_fields}
+    document = {key: value for key, value in document.items() if key not in foreign}
+    shared = {"env_vars": _take(foreign, "env_vars")}
+    _leave_out("the service", foreign, notes)
     listed = [app for _, app in mappings(document["applications"])]
-    models = [_models(app, folder, notes) if is_ray_llm(app) else [] for app in listed]
+    models = [_models(app, shared, folder, notes) if is_ray_llm(app) else [] for app in listed]
     readings = iter(read_options([server for each in models for server, _ in each], notes))
     names = {str(app.get("name", "default")) for app in listed}
     applications = []
@@ -79,7 +86,7 @@ def _behind_a_gateway(
 
 
 def _models(
-    app: dict[str, Any], folder: Path, notes: list[str]
+    app: dict[str, Any], shared: dict[str, Any], folder: Path, notes: list[str]
 ) -> list[tuple[Server, dict[str, Any]]]:
     """Each with its `runtime_env`."""
     args = _mapping(app, "args")
@@ -101,20 +108,22 @@ def _models(
             config = read_serve_document(read_text(path, MAX_MIB), Place(path)).value
         if not isinstance(config, dict):
             raise PacelineError("args.llm_configs: each is a model's config, or its file's name")
-        models.append(_model(dict(config), _mapping(app, "runtime_env"), notes))
+        models.append(_model(dict(config), [dict(shared), _mapping(app, "runtime_env")], notes))
     return models
 
 
 def _model(
-    config: dict[str, Any], inherited: dict[str, Any], notes: list[str]
+    config: dict[str, Any], inherited: list[dict[str, Any]], notes: list[str]
 ) -> tuple[Server, dict[str, Any]]:
     loading = _take(config, "model_loading_config")
     if not (name := loading.pop("model_id", None)):
         raise PacelineError("model_loading_config.model_id is missing; add it")
-    if str(engine := config.pop("llm_engine", "vLLM")).lower() != "vllm":
+    if str(engine := config.pop("llm_engine", "vLLM")).lower() not in ("vllm", "vllmengine"):
         raise PacelineError(f"{name}: llm_engine is {engine!r}, and Paceline runs only vLLM")
     source = loading.pop("model_source", None) or name
     settings = _take(config, "engine_kwargs")
+    if degree := _take(config, "tensor_parallelism").get("degree"):  # of its first releases
+        settings.setdefault("tensor_parallel_size", degree)
     if isinstance(source, dict):
         _leave_out(f"{name}: model_source", source | {"bucket_uri": None}, notes)
         if not (source := source.get("bucket_uri")):
@@ -129,12 +138,13 @@ def _model(
 
     deployment = _take(config, "deployment_config")
     actor = _take(deployment, "ray_actor_options")
-    layers = (inherited, _take(actor, "runtime_env"), _take(config, "runtime_env"))
+    layers = (*inherited, _take(actor, "runtime_env"), _take(config, "runtime_env"))
     env = {str(k): str(v) for layer in layers for k, v in _take(layer, "env_vars").items()}
     env = kept_variables(env, notes)
     runtime_env = {key: value for layer in layers for key, value in layer.items()}
     accelerator = _accelerator(config)
-    server = Server([], settings, env, accelerator, _replicas(deployment, name, notes))
+    replicas = _replicas(deployment, name, notes)
+    server = Server([], settings, env, accelerator, replicas, on_ray=accelerator != "cpu")
     _leave_out(f"{name}: model_loading_config", loading, notes)
     _leave_out(f"{name}: deployment_config", deployment | {"ray_actor_options": actor}, notes)
     _leave_out(str(name), config, notes)

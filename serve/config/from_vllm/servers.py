@@ -20,6 +20,8 @@ class Server:
     env: dict[str, str] = field(default_factory=dict)
     accelerator: str | None = None
     replicas: Any = None
+    on_ray: bool = False
+    """Whether Ray places its workers though no option says so."""
 
 
 def read_options(servers: list[Server], notes: list[str]) -> list[tuple[Reading, list[Fault]]]:

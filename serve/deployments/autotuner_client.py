@@ -1,6 +1,7 @@
 """Calls Autotuners, across their restarts. Each release of an application has its own."""
 
 import asyncio
+from contextvars import Context
 from typing import Any
 
 from ray import serve
@@ -35,7 +36,9 @@ class AutotunerClient:
             async with asyncio.timeout(self._seconds):
                 if self._actor is None:
                     self._actor = await asyncio.to_thread(serve_actor, self._name)
-                return await getattr(self._actor, method).remote(*args)
+                # In an empty context it is no child of the request, so Ray does not cancel it when
+                # a client leaves. The actor would wait for ever for that call (ray#65785).
+                return await Context().run(getattr(self._actor, method).remote, *args)
         except RayTaskError as error:
             raise AutotunerFailedError(cause_of(error.cause)) from error
         except (RayError, TimeoutError, ValueError, AttributeError) as error:

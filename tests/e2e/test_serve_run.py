@@ -6,8 +6,10 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
@@ -202,6 +204,16 @@ def test_a_commands_pin_outlasts_an_autotuner_that_is_late(server):
     actor.suspend()
     assert asyncio.run(pin())["pinned"] == 2
     assert statuses[0] == 503
+
+
+def test_clients_that_leave_do_not_cut_a_replica_off_from_its_autotuner(server):
+    url = httpx.URL(server.url)
+    for n in range(200):  # at every moment of the answer
+        with socket.create_connection((url.host, url.port)) as connection:
+            connection.sendall(b"GET /speculation HTTP/1.1\r\nHost: here\r\n\r\n")
+            time.sleep(n % 20 / 1000)
+        time.sleep(0.01)
+    assert server.pin(2)["pinned"] == server.status()["pinned"] == 2
 
 
 def test_bench_top_and_verify(server, tmp_path):

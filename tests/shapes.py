@@ -62,12 +62,12 @@ ASSISTANT = multimodal(
 ) | {"backbone_hidden_size": 1024}
 
 
-def save(folder, config, gib=1):
-    """Its one tensor counts as MTP weights."""
+def save(folder, config, gib=1, name="mtp.weight"):
+    """By default its one tensor counts as MTP weights."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     tensor = {"dtype": "BF16", "shape": [gib << 29], "data_offsets": [0, gib << 30]}
-    header = json.dumps({"mtp.weight": tensor}).encode()
+    header = json.dumps({name: tensor}).encode()
     (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header)
     return str(folder)
 

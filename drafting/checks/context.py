@@ -11,6 +11,7 @@ from drafting.spec import EngineSpec
 
 _GIB = 1 << 30
 _LENGTH = "target.engine_args.max_model_len"
+_TOO_SHORT = "its context of"
 _STRETCHING_ROPES = ("default", "linear", "llama3", "ntk", "proportional")
 """With these, `max_position_embeddings` only sizes the table, so vLLM can raise it."""
 _YARN_ROPES = ("yarn", "deepseek_yarn", "deepseek_llama_scaling")
@@ -72,7 +73,7 @@ def position_faults(
         return plain and speculation.method in vllm.stretched_drafters
 
     vllm = release(spec.on_cpu)
-    problem = f"its context of {own} tokens is shorter than the target's {served}"
+    problem = f"{_TOO_SHORT} {own} tokens is shorter than the target's {served}"
     cure = f"set {_LENGTH} to {own}"
     if stretches(vllm):
         note = f"{problem}; longer requests are accepted poorly; {cure}"
@@ -85,6 +86,10 @@ def position_faults(
         cure += f", or use vLLM {NEWEST}" * (stretches(RELEASES[NEWEST]) and not spec.on_cpu)
         note = f"{problem}; longer requests lose speculation or stop the engine; {cure}"
         yield Fault("drafter.model", note)
+
+
+def is_about_positions(fault: Fault) -> bool:
+    return fault.message.startswith(_TOO_SHORT)
 
 
 def cache_faults(

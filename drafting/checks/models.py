@@ -2,13 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from drafting.checks.checkpoint import Checkpoint, UnreachableError, read_checkpoint, read_config
 from drafting.checks.context import position_faults, served_context
 from drafting.checks.origin import head_as_target
-from drafting.checks.pairing import method_fault, native_mtp_faults, pairing_faults
+from drafting.checks.pairing import (
+    method_fault,
+    mismatch_faults,
+    native_mtp_faults,
+    offers_method,
+    pairing_faults,
+)
 from drafting.checks.sizing import Hardware, sizing_faults
 from drafting.engine.drafter.memory import share_faults
 from drafting.engine.graphs.census import all_reduce_faults, graph_faults
@@ -96,15 +102,20 @@ def model_faults(
     models = models or read_models(spec, separate)
     faults, stored, drafter = list(models.faults), models.target, models.drafter
     target = stored and stored.overridden(hf_overrides(spec.engine_args))
+    context = models.context or (served_context(spec, target) if target else 0)
     if drafting and drafter and (fault := method_fault(drafting, drafter, target, models.verifier)):
         faults.append(fault)
+        if stored and offers_method(fault):  # or that cure would lead to the next refusal
+            apart = drafting.separate and METHODS[drafter.method].can_be_separate
+            cured = replace(drafting, method=drafter.method, separate=apart)
+            found = position_faults(replace(spec, speculation=cured), stored, drafter, context)
+            faults += (each for each in found if each.level == "error")
         drafter = None
     if separate and drafter and hardware.drafter_memory_gib:
         faults += share_faults(separate, drafter, hardware.drafter_memory_gib * _GIB)
     if not stored or not target:
         return [*faults, *staged_model_faults(spec, None, drafter)]
 
-    context = models.context or served_context(spec, target)
     faults += sizing_faults(spec, hardware, target, None if separate else drafter, context)
     faults += staged_model_faults(spec, target, drafter)
     faults += all_reduce_faults(spec, target, drafter)
@@ -112,6 +123,8 @@ def model_faults(
     own = drafter if drafting and drafting.model else stored  # vLLM overrides only the target
     if drafting and drafting.method == "mtp" and own and (own is stored or own.method != "mtp"):
         faults += native_mtp_faults(own, drafting)
+        if own.name != stored.name:
+            faults += mismatch_faults(drafting, target, own, None, False)
     elif drafting and drafter:
         faults += pairing_faults(spec, drafting, target, drafter, models.verifier)
         faults += position_faults(spec, stored, drafter, context)

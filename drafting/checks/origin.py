@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from drafting.checks.checkpoint import Checkpoint
-from drafting.checks.names import is_of_one_series, name_of_another_size
+from drafting.checks.names import is_of_one_family, name_of_another_series, name_of_another_size
 from drafting.errors import Fault
 from drafting.methods import METHODS
 
@@ -63,8 +63,10 @@ def _mismatches(
         yield f"it was trained for a {theirs[0]}, and the target is a {ours[0]}"
 
     named = name_of_another_size(target, drafter)
-    if named and not depth and is_of_one_series(target.name, named):
+    if named and not depth and is_of_one_family(target, named):
         yield f"it is for another size of this model, as the name {named} tells"
+    if named := name_of_another_series(target, drafter):
+        yield f"it is for another series of models, as the name {named} tells"
 
 
 def _depth(drafter: Checkpoint) -> int | None:

@@ -13,6 +13,7 @@ from drafting.methods import METHODS
 from drafting.spec import EngineSpec, Speculation
 
 _MODEL = "drafter.model"
+_SET_METHOD = "; set method: "
 
 
 def native_mtp_faults(target: Checkpoint, speculation: Speculation) -> Iterator[Fault]:
@@ -33,7 +34,16 @@ def native_mtp_faults(target: Checkpoint, speculation: Speculation) -> Iterator[
             f"{target.name} has no MTP weights ({why}); use another checkpoint or method",
         )
         return
+    elif _has_only_dspark_stages(list(filter(is_mtp, target.tensors))):
+        cure = f"set method: dspark and model: {target.name}"
+        yield Fault("drafter.method", f"this checkpoint has DSpark in the place of MTP; {cure}")
+        return
     yield from length_faults(target, speculation)
+
+
+def _has_only_dspark_stages(names: list[str]) -> bool:
+    """DeepSeek stores them under `mtp.`."""
+    return any("markov_head" in n for n in names) and not any("enorm" in n for n in names)
 
 
 def method_fault(
@@ -45,9 +55,10 @@ def method_fault(
     method = METHODS[speculation.method]
     # Without safetensors, some EAGLE-3 heads look like a language model of one layer.
     is_bare = drafter.tensors is None and drafter.number("num_hidden_layers") == 1
+    is_target = target and target.name == drafter.name  # Qwen3-Next's config is silent on its MTP
     if (
         drafter.method == method.name
-        or (method.name == "mtp" and drafter.number(*MTP_LAYERS))
+        or (method.name == "mtp" and (is_target or drafter.number(*MTP_LAYERS)))
         or (method.name == "eagle3" and drafter.method == "draft_model" and is_bare)
     ):
         return None
@@ -56,12 +67,16 @@ def method_fault(
         return Fault(_MODEL, f"{problem}; name a checkpoint for {method.title}")
     problem = f"{drafter.name} is a checkpoint for {known.title}, not for {method.title}"
     as_known = replace(speculation, method=known.name)
-    if target and _has_errors(_mismatch_faults(as_known, target, drafter, verifier, False)):
+    if target and _has_errors(mismatch_faults(as_known, target, drafter, verifier, False)):
         return Fault(_MODEL, f"{problem}, and does not suit this target; name another checkpoint")
     colocated = " and placement: colocated" * (speculation.separate and not known.can_be_separate)
     return Fault(
-        _MODEL, f"{problem}; set method: {known.name}{colocated}, or name another checkpoint"
+        _MODEL, f"{problem}{_SET_METHOD}{known.name}{colocated}, or name another checkpoint"
     )
+
+
+def offers_method(fault: Fault) -> bool:
+    return _SET_METHOD in fault.message
 
 
 def pairing_faults(
@@ -72,11 +87,11 @@ def pairing_faults(
     verifier: Checkpoint | None,
 ) -> Iterator[Fault]:
     can_map = release(spec.on_cpu).maps_vocabularies
-    yield from _mismatch_faults(speculation, target, drafter, verifier, can_map)
+    yield from mismatch_faults(speculation, target, drafter, verifier, can_map)
     yield from length_faults(drafter, speculation)
 
 
-def _mismatch_faults(
+def mismatch_faults(
     speculation: Speculation,
     target: Checkpoint,
     drafter: Checkpoint,

@@ -33,6 +33,13 @@ def _divides(size: int, model: Checkpoint) -> bool:
     return not heads or not (heads % size or (kv_heads % size and size % kv_heads))
 
 
+def _splits_layers(size: int, model: Checkpoint) -> bool:
+    """vLLM divides these too, the vocabulary once it is padded to a multiple of 64."""
+    vocabulary = model.number("vocab_size") or 0
+    inner = model.number("moe_intermediate_size", "intermediate_size") or 0
+    return _divides(size, model) and not (inner % size or (vocabulary + -vocabulary % 64) % size)
+
+
 def sizing_faults(
     spec: EngineSpec,
     hardware: Hardware,
@@ -49,7 +56,7 @@ def sizing_faults(
     gpus = spec.devices
     if not spec.engine_args.get("enable_expert_parallel"):
         gpus //= spec.whole_number("data_parallel_size", 1)
-    sizes = [n for n in range(1, _GPUS_A_NODE + 1) if all(_divides(n, model) for model in split)]
+    sizes = [n for n in range(1, _GPUS_A_NODE + 1) if all(_splits_layers(n, m) for m in split)]
     roomy = [n for n in sizes if not usable_gib or weights_gib < n * gpus // size * usable_gib]
 
     if model := next((model for model in split if not _divides(size, model)), None):

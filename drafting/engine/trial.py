@@ -31,6 +31,7 @@ _REFUSALS = (
     VLLMValidationError,
 )
 _NEEDS_A_GPU = re.compile(r"eplb|elastic_ep|sleep_mode|cumem")
+_LACKS_CODE = re.compile(r"does not appear to have a file named (\S+\.py)")
 _LONGEST_MESSAGE = 400
 
 
@@ -139,6 +140,9 @@ class Trial:
                 why = "it may need code that only the replicas will have"
                 return Fault(known.key, f"vLLM cannot check it here: {why}", "skipped")
             return known
+        if lacking := _LACKS_CODE.search(failure.message):  # the rest can be checked without it
+            note = f"the {role}'s own code was not checked: its folder lacks {lacking[1]}"
+            return Fault("target.engine_args.trust_remote_code", note, "skipped")
         said = re.sub(r"--([a-z][\w-]+)", lambda flag: flag[1].replace("-", "_"), failure.message)
         said = textwrap.shorten(said, _LONGEST_MESSAGE).rstrip(".")
         key = self._culprit(failure, options, role)

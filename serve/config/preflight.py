@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from drafting.checks.context import is_about_positions
 from drafting.checks.models import Hardware, Models, model_faults, read_models, setting_faults
 from drafting.engine.cpu.defaults import wants_compiling
 from drafting.engine.cpu.environment import can_compile
@@ -81,7 +82,7 @@ def _not_among(faults: list[Fault], known: Sequence[Fault]) -> list[Fault]:
     def topic(fault: Fault) -> str:
         return "drafter" if fault.key in _WHICH_DRAFTER else fault.key
 
-    told = {topic(fault) for fault in known if fault.level == "error"}
+    told = {topic(f) for f in known if f.level == "error" and not is_about_positions(f)}
     return [fault for fault in faults if fault.level == "warning" or topic(fault) not in told]
 
 

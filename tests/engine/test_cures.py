@@ -103,6 +103,31 @@ def test_more_gpus_are_only_offered_if_the_heads_divide_among_them(found, root, 
     assert found(args) == []
 
 
+def test_ranks_are_only_offered_if_the_vocabulary_divides_among_them(found, root):
+    heads = {"hidden_size": 1280, "num_attention_heads": 40, "num_key_value_heads": 10}
+    (fault,) = found(pair(root, QWEN | heads, keys={RANKS: 4}))
+    assert fault.message.endswith("use 1 or 2")
+
+
+def test_what_another_method_would_meet_is_told_with_it(found, root):
+    args = pair(root, QWEN, "eagle3", SMALL | {"max_position_embeddings": 4096})
+    put(args, ARGS + "max_model_len", 8000)
+    faults = found(args)
+    assert len(faults) == 2
+    for fault in faults:
+        (changes,) = cures(fault.key, fault.message, None)
+        for key, value in changes.items():
+            put(args, key, value)
+    assert found(args) == []
+
+
+def test_a_short_context_hides_none_of_vllms_refusals(found, root):
+    drafter = SMALL | {"max_position_embeddings": 4096, "model_type": "novel"}
+    short, unknown = found(pair(root, QWEN, "draft_model", drafter, {ARGS + "max_model_len": 8000}))
+    assert "shorter than" in short.message
+    assert "model type novel" in unknown.message
+
+
 @pytest.mark.parametrize("method", ["eagle", "EAGLE-2", "medusa", "mlp_speculator", "suffix"])
 def test_vllms_other_methods_are_not_taken_for_slips(found, root, method):
     (fault,) = found(pair(root, QWEN, method, EAGLE3))

@@ -223,6 +223,15 @@ def test_a_models_own_code_runs_only_if_it_is_trusted(found, root, monkeypatch, 
     assert (root / "ran").exists() == trusted
 
 
+def test_a_folder_without_its_code_is_checked_all_the_same(found, root):
+    keys = {ARGS + "trust_remote_code": True, ARGS + "max_model_len": 9000}
+    args = pair(root, QWEN | {"auto_map": CUSTOM["auto_map"]}, keys=keys)
+    (fault,) = found(args)
+    assert "context of 8192" in fault.message
+    assert "lacks novel.py" in found(args, "skipped")[0].message
+    assert found(pair(root, CUSTOM, keys={ARGS + "trust_remote_code": True})) == []
+
+
 def test_a_model_from_the_hub_is_built_from_the_cache(found, root, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(root))
     # Transformers' own class for this model type would refuse that width.

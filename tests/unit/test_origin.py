@@ -104,6 +104,72 @@ def test_a_name_tells_the_size_where_no_config_does(root, target, name, head, is
     assert ["another size of this model" in fault for fault in found] == [True] * is_refused
 
 
+QWEN2 = shapes.model("Qwen2ForCausalLM", "qwen2")
+NEXT = shapes.model("Qwen3NextForCausalLM", "qwen3_next")
+LLAMA4 = shapes.multimodal("Llama4ForConditionalGeneration", "llama4", "llama4_text")
+WIDE = {"hidden_size": 5120}
+OF_14B = QWEN | WIDE | {"num_hidden_layers": 40, "intermediate_size": 17408}
+OF_32B = QWEN | WIDE | {"num_hidden_layers": 64, "intermediate_size": 25600}
+OF_30B = MOE | WIDE | {"num_experts": 128, "moe_intermediate_size": 640, "intermediate_size": 64}
+
+
+@pytest.mark.parametrize(
+    ("folder", "target", "name", "head", "told"),
+    [
+        ("Qwen2.5-14B-Instruct", QWEN2, "Qwen3-14B_eagle3", EAGLE3, "series"),
+        ("model", QWEN, "Qwen2.5-14B-Instruct_EAGLE3", EAGLE3, "series"),
+        ("Qwen3-Coder-Next", NEXT, "Qwen3-Coder-30B-A3B-DFlash", DFLASH, "series"),
+        ("model", MOE, "Qwen3-Coder-Next-DFlash", DFLASH, "series"),
+        ("Llama-4-Maverick-17B-128E", LLAMA4, "EAGLE3-Llama-4-Scout-17B-16E", EAGLE3, "series"),
+        ("Qwen3-Coder-30B-A3B", MOE, "Qwen3-1.7B_eagle3", EAGLE3, "size"),
+        ("Qwen_Qwen3-32B", QWEN, "Qwen3-14B_eagle3", EAGLE3, "size"),
+        ("models--Qwen--Qwen3-32B/snapshots/9216db5", QWEN, "Qwen3-14B_eagle3", EAGLE3, "size"),
+        ("model", OF_32B, "Qwen3-14B_eagle3", EAGLE3 | WIDE, "size"),
+        ("model", OF_14B, "Qwen3-32B_eagle3", EAGLE3 | WIDE, "size"),
+        ("model", OF_30B, "Qwen3-8B_eagle3", EAGLE3 | WIDE, "size"),
+        ("model", OF_14B, "Qwen3-14B_eagle3", EAGLE3 | WIDE, None),
+        ("model", OF_30B, "qwen3_30b_moe_eagle3", EAGLE3 | WIDE, None),
+        ("model", OF_30B | {"moe_intermediate_size": None}, "Qwen3-30B", EAGLE3 | WIDE, None),
+        ("model", QWEN, "Qwen3-8B_eagle3", EAGLE3, None),
+        ("model", OF_14B, "Qwen3-eagle3-0.4B", EAGLE3 | WIDE, None),
+        ("R1-Distill-Qwen-32B", QWEN2, "R1-Distill-Qwen-32B-eagle3", EAGLE3, None),
+        ("Qwen3-Next-80B-A3B", NEXT, "qwen3-80b-eagle3", EAGLE3, None),
+        ("Qwen3-VL-2B", QWEN, "Qwen3-1.7B_eagle3", EAGLE3, None),
+        ("Qwen3-4B-2507", QWEN, "qwen-2507-eagle3", EAGLE3, None),
+    ],
+)
+def test_a_heads_name_is_held_against_the_target(root, folder, target, name, head, told):
+    keys = {
+        "target.model": shapes.save(root / folder, target),
+        "drafter.model": shapes.save(root / name, head),
+    }
+    found = faults(
+        pair(root, QWEN, "eagle3" if "draft_vocab_size" in head else "dflash", keys=keys)
+    )
+    assert [f"another {told} of" in fault for fault in found] == [True] * bool(told)
+
+
+@pytest.mark.parametrize(
+    ("changes", "told"), [({"hidden_size": 512}, "hidden size"), ({"vocab_size": 99}, "vocabulary")]
+)
+def test_mtp_weights_of_another_model_are_refused(root, changes, told):
+    (fault,) = faults(pair(root, shapes.DEEPSEEK, "mtp", shapes.DEEPSEEK | changes))
+    assert told in fault
+
+
+def test_a_target_may_be_named_as_its_own_mtp(root):
+    assert faults(pair(root, NEXT, "mtp", keys={"drafter.model": str(root / "big")})) == []
+
+
+def test_dspark_stages_are_not_taken_for_mtp(root):
+    inside = shapes.DEEPSEEK | {"dspark_block_size": 5, "dspark_target_layer_ids": [21, 22, 23]}
+    args = pair(root, inside, "mtp")
+    folder = shapes.save(root / "big", inside, name="mtp.2.markov_head.markov_w1.weight")
+    (fault,) = faults(args)
+    assert f"set method: dspark and model: {folder}" in fault
+    assert faults(args | {"drafter": {"method": "dspark", "model": folder}}) == []
+
+
 @pytest.mark.parametrize("head", [DFLASH | {"hidden_size": 512}, QWEN | {"vocab_size": 99}])
 def test_another_method_is_no_cure_for_another_models_checkpoint(root, head):
     (fault,) = faults(pair(root, QWEN, "eagle3", head))

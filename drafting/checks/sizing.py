@@ -12,6 +12,7 @@ from drafting.spec import EngineSpec
 _KEY = "target.tensor_parallel_size"
 _GIB = 1 << 30
 _GPUS_A_NODE = 8
+_VOCABULARY_PADDING = 64
 
 
 @dataclass(frozen=True)
@@ -22,22 +23,22 @@ class Hardware:
     drafter_memory_gib: int | None = None
 
 
-def _heads(model: Checkpoint) -> tuple[int, int]:
+def _undivided(size: int, model: Checkpoint) -> str | None:
+    """What so many ranks cannot share."""
     heads = model.number("num_attention_heads", "n_head") or 0
-    return heads, model.number("num_key_value_heads") or heads
-
-
-def _divides(size: int, model: Checkpoint) -> bool:
-    heads, kv_heads = _heads(model)
+    kv_heads = model.number("num_key_value_heads") or heads
     # Key and value heads are divided among the ranks, or else copied to them evenly.
-    return not heads or not (heads % size or (kv_heads % size and size % kv_heads))
-
-
-def _splits_layers(size: int, model: Checkpoint) -> bool:
-    """vLLM divides these too, the vocabulary once it is padded to a multiple of 64."""
+    if heads and (heads % size or (kv_heads % size and size % kv_heads)):
+        return f"the {heads} attention heads and {kv_heads} key/value heads"
     vocabulary = model.number("vocab_size") or 0
+    padded = vocabulary + -vocabulary % _VOCABULARY_PADDING
+    return f"the padded vocabulary of {padded:,}" if padded % size else None
+
+
+def _suits(size: int, model: Checkpoint) -> bool:
+    """An MLP that does not divide is no error, since some are padded or spread by expert."""
     inner = model.number("moe_intermediate_size", "intermediate_size") or 0
-    return _divides(size, model) and not (inner % size or (vocabulary + -vocabulary % 64) % size)
+    return not _undivided(size, model) and not inner % size
 
 
 def sizing_faults(
@@ -56,15 +57,14 @@ def sizing_faults(
     gpus = spec.devices
     if not spec.engine_args.get("enable_expert_parallel"):
         gpus //= spec.whole_number("data_parallel_size", 1)
-    sizes = [n for n in range(1, _GPUS_A_NODE + 1) if all(_splits_layers(n, m) for m in split)]
+    sizes = [n for n in range(1, _GPUS_A_NODE + 1) if all(_suits(n, model) for model in split)]
     roomy = [n for n in sizes if not usable_gib or weights_gib < n * gpus // size * usable_gib]
 
-    if model := next((model for model in split if not _divides(size, model)), None):
-        heads, kv_heads = _heads(model)
+    if model := next((model for model in split if _undivided(size, model)), None):
         yield Fault(
             _KEY,
-            f"{size} cannot divide the {heads} attention heads and {kv_heads} key/value heads of "
-            f"{model.name}; use {' or '.join(map(str, roomy)) or _stages(sizes)}"
+            f"{size} cannot divide {_undivided(size, model)} of {model.name}; "
+            f"use {' or '.join(map(str, roomy)) or _stages(sizes)}"
             + ", or choose another drafter"
             * (model is not target),
         )

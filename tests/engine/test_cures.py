@@ -103,9 +103,11 @@ def test_more_gpus_are_only_offered_if_the_heads_divide_among_them(found, root, 
     assert found(args) == []
 
 
-def test_ranks_are_only_offered_if_the_vocabulary_divides_among_them(found, root):
+@pytest.mark.parametrize(("ranks", "told"), [(4, "10 key/value heads"), (5, "padded vocabulary")])
+def test_the_vocabulary_must_divide_among_the_ranks_too(found, root, ranks, told):
     heads = {"hidden_size": 1280, "num_attention_heads": 40, "num_key_value_heads": 10}
-    (fault,) = found(pair(root, QWEN | heads, keys={RANKS: 4}))
+    (fault,) = found(pair(root, QWEN | heads, keys={RANKS: ranks}))
+    assert told in fault.message
     assert fault.message.endswith("use 1 or 2")
 
 

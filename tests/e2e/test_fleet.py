@@ -16,6 +16,7 @@ from tests.clusters import ray_cluster, replicas, streaming_load
 from tests.e2e import fleets
 from tests.e2e.fleets import SEATS, by_replica, counting_prompts
 from tests.servers import HANG_SECONDS, HAPROXY, eventually, paceline
+from tests.tiny import args_for
 
 pytestmark = pytest.mark.extended
 
@@ -41,12 +42,13 @@ class Fleet:
             "other": fleets.model_args(models, "other", "separate"),
         }
 
-    def rollout(self, name=None, exits=0, rollout=None, **engine_args):
+    def rollout(self, name=None, exits=0, rollout=None, drafter=None, **engine_args):
         args = {key: own | {"rollout": ROLLOUT} for key, own in self.args.items()}
         if name:
             target = args[name]["target"]
             args[name]["target"] = target | {"engine_args": target["engine_args"] | engine_args}
             args[name]["rollout"] = ROLLOUT | (rollout or {})
+            args[name]["drafter"] = drafter or args[name]["drafter"]
         applications = fleets.fleet(**args)
         one_a_node = {"name": "Target", "ray_actor_options": {"num_cpus": 1.01}}
         applications[1]["deployments"] = [one_a_node]
@@ -106,7 +108,9 @@ def test_turns_find_their_cache_through_whichever_node_they_come(fleet):
     assert len(counts) == 2
 
 
-def test_one_model_rolls_out_and_the_other_back_and_no_request_fails(fleet, plain_text):
+def test_one_model_rolls_out_and_the_other_back_and_no_request_fails(fleet, models, plain_text):
+    # A good drafter may meet any floor, in the few drafts that a busy machine makes.
+    bad = {"drafter": args_for(models, "useless")["drafter"], "rollout": {"min_acceptance": 1}}
     before = {name: ids(name) for name in fleet.args}
     gateways = ids("gateway", "Gateway")
     with fleet.failing_no_request(plain_text):
@@ -114,7 +118,7 @@ def test_one_model_rolls_out_and_the_other_back_and_no_request_fails(fleet, plai
         assert ids("chat") == before["chat"]
         assert (others := ids("other")).isdisjoint(before["other"])
 
-        told = fleet.rollout("chat", exits=1, rollout={"min_acceptance": 1}, max_model_len=1900)
+        told = fleet.rollout("chat", exits=1, max_model_len=1900, **bad)
         assert "min_acceptance" in told
     assert fleet.lengths() == {"chat": 2048, "other": 2000}
     assert (ids("other"), ids("gateway", "Gateway")) == (others, gateways)

@@ -27,8 +27,10 @@ def take_drafter(options: dict[str, Any], notes: list[str]) -> dict[str, Any] | 
     given |= {name: options.pop(key) for key, name in _OWN_FLAGS.items() if key in options}
     for value in given.values():
         refuse_quoted_variable(str(value))
+    served = None
     if given.get("model", options["model"]) == options["model"]:
-        given = _with_speculator(options, given, notes)
+        served = checkpoint_of(options["model"], options.get("revision"))
+        given = _with_speculator(served, options, given, notes)
     if given.pop("num_speculative_tokens_per_batch_size", None):
         notes.append("num_speculative_tokens_per_batch_size is left out, since the tuner sets K")
     if not given:
@@ -40,7 +42,7 @@ def take_drafter(options: dict[str, Any], notes: list[str]) -> dict[str, Any] | 
             f"{', '.join(given)} is given without a drafter; name its `method` or `model` in "
             "--speculative-config, or remove it"
         )
-    if not written and model == options["model"] and _may_have_mtp(options):
+    if not written and model == options["model"] and (not served or served.number(*MTP_LAYERS)):
         model, written = None, "mtp"  # as vLLM reads it, and no second copy of the target
     method = str(written or _method_of(str(model), given.get("revision")))
     method = "mtp" if method.endswith("_mtp") else _SAME_METHOD.get(method, method)
@@ -68,11 +70,6 @@ def checkpoint_of(model: str, revision: Any, whole: bool = False) -> Checkpoint 
         return None
 
 
-def _may_have_mtp(options: dict[str, Any]) -> bool:
-    target = checkpoint_of(options["model"], options.get("revision"))
-    return not target or bool(target.number(*MTP_LAYERS))
-
-
 def _method_of(model: str, revision: Any) -> str:
     by_name = method_by_name(model)
     checkpoint = None if by_name == "ngram" else checkpoint_of(model, revision, whole=True)
@@ -80,11 +77,11 @@ def _method_of(model: str, revision: Any) -> str:
 
 
 def _with_speculator(
-    options: dict[str, Any], given: dict[str, Any], notes: list[str]
+    checkpoint: Checkpoint | None, options: dict[str, Any], given: dict[str, Any], notes: list[str]
 ) -> dict[str, Any]:
     """vLLM serves a speculators checkpoint as the drafter of the verifier that it names."""
     model = options["model"]
-    if not (checkpoint := checkpoint_of(model, options.get("revision"))):
+    if not checkpoint:
         if "speculator" in model.lower().rstrip("/").rpartition("/")[2]:
             raise PacelineError(
                 f"{model} is named as a speculators checkpoint, and its config.json, which names "

@@ -21,7 +21,7 @@ def _sent(load: Load) -> Collection[Request]:
 
 
 def has_made_up_text(load: Load) -> bool:
-    return any(request.lengths for request in _sent(load))
+    return any(request.lengths for turn in load.turns() for request in turn.requests)
 
 
 def file_notes(load: Load) -> Iterator[str]:
